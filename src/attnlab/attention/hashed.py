@@ -1,0 +1,158 @@
+"""Kernels that average over buckets: linear time and memory."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from attnlab import _checks
+from attnlab.attention.buckets import Coded, bucket_sums
+from attnlab.attention.codes import draw_planes, float_codes, sign_codes
+from attnlab.attention.kernel import (
+    CheckedKernel,
+    KeyMask,
+    Keys,
+    Outputs,
+    Queries,
+    Values,
+    Weights,
+    visible,
+    weighted_sum,
+    wide,
+)
+
+MAX_HASHES = 128
+# Up to this many pairs a head, comparing all codes is cheaper than finding the buckets.
+DENSE_PAIRS = 200 * 200
+# Tables hashed at a time. Memory does not grow past this many.
+GROUP = 8
+
+
+class HashedKernel(CheckedKernel):
+    """A key's weight is proportional to the number of tables in which its code is the query's."""
+
+    @abc.abstractmethod
+    def _over_tables(self, f: Callable[[Coded, Coded], Any], q: Queries, k: Keys, rng: Array | None) -> Any:
+        """The sum of `f(coded queries, coded keys)` over groups of tables."""
+
+    def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
+        q, k = jax.lax.stop_gradient((wide(q), wide(k)))
+        allowed = visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask)
+        hits = jnp.where(allowed, self._over_tables(_collisions, q, k, rng), 0)
+        return hits.astype(q.dtype) / jnp.maximum(hits.sum(-1, keepdims=True), 1).astype(q.dtype)
+
+    def _attend(
+        self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
+    ) -> Outputs:
+        q, k = jax.lax.stop_gradient((wide(q), wide(k)))
+        v = v.swapaxes(1, 2)
+
+        def by_bucket(q: Coded, k: Coded) -> tuple[Array, Array]:
+            if key_mask is not None:
+                k = Coded(k.codes, k.live & key_mask[:, None, None])
+            return jax.vmap(jax.vmap(lambda *head: bucket_sums(*head, causal)))(q, k, v)
+
+        if q.shape[1] * k.shape[1] <= DENSE_PAIRS:
+            allowed = visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask)
+            hits = jnp.where(allowed, self._over_tables(_collisions, q, k, rng), 0)
+            sums, counts = weighted_sum(hits.astype(v.dtype), v, "highest"), hits.sum(-1).astype(v.dtype)
+        else:
+            sums, counts = self._over_tables(by_bucket, q, k, rng)
+        return (sums / jnp.maximum(jax.lax.stop_gradient(counts), 1)[..., None]).swapaxes(1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Anna(HashedKernel):
+    """Approximate nearest neighbour attention (arXiv 2509.09001), with signs of random projections.
+
+    Each of `tables` hash tables is keyed by `hashes` signs, so two vectors at angle t share a table's
+    bucket with probability `(1 - t/pi) ** hashes`. The planes come from `rng`, or else from `seed`.
+    """
+
+    tables: int = 8
+    hashes: int = 24
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _checks.settle(
+            self,
+            tables=_checks.whole("tables", self.tables),
+            hashes=_checks.whole("hashes", self.hashes, 1, MAX_HASHES),
+            seed=_checks.whole("seed", self.seed, 0, 2**32 - 1),
+        )
+
+    def collision_chance(self, angle: Any) -> Any:
+        """The probability that two vectors at `angle` (radians) share one table's bucket."""
+        return (1 - angle / math.pi) ** self.hashes
+
+    def _over_tables(self, f: Callable[[Coded, Coded], Any], q: Queries, k: Keys, rng: Array | None) -> Any:
+        heads, dim = q.shape[2:]
+        groups = -(-self.tables // GROUP)
+        size = -(-self.tables // groups)
+        _checks.fits_in_memory(f"the planes of {self}", 4 * heads * self.tables * self.hashes * dim, "use fewer tables")
+        rng = jax.random.key(self.seed) if rng is None else rng
+        planes = draw_planes(rng, heads, dim, self.tables, self.hashes)
+        planes = jnp.pad(planes, ((0, 0), (0, groups * size - self.tables), (0, 0), (0, 0)))
+        planes = planes.reshape(heads, groups, size, self.hashes, dim)
+
+        def group(number: Any) -> Any:
+            def coded(x: Array) -> Coded:
+                codes = sign_codes(x, planes[:, number])
+                real = number * size + jnp.arange(size) < self.tables
+                return Coded(codes, jnp.broadcast_to(real[:, None], codes.shape[:-1]))
+
+            return f(coded(q), coded(k))
+
+        if groups == 1:
+            return group(0)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(group, 0))
+        return jax.lax.fori_loop(0, groups, lambda i, total: jax.tree.map(jnp.add, total, group(i)), zeros)
+
+    def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
+        weights = super()._weights(q, k, causal, key_mask, rng)
+        return jnp.where(_meets_no_angle(q, k, causal).swapaxes(1, 2), jnp.nan, weights)
+
+    def _attend(
+        self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
+    ) -> Outputs:
+        return jnp.where(_meets_no_angle(q, k, causal), jnp.nan, super()._attend(q, k, v, causal, key_mask, rng))
+
+
+@dataclasses.dataclass(frozen=True)
+class ExactMatch(HashedKernel):
+    """The average over the keys that `==` the query, after rounding both to multiples of `grid`, if given."""
+
+    grid: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.grid is not None:
+            _checks.settle(self, grid=_checks.positive("grid", self.grid))
+
+    def _over_tables(self, f: Callable[[Coded, Coded], Any], q: Queries, k: Keys, rng: Array | None) -> Any:
+        if self.grid is not None:
+            q, k = jnp.round(q / self.grid), jnp.round(k / self.grid)
+        return f(Coded(*float_codes(q)), Coded(*float_codes(k)))
+
+
+def _collisions(q: Coded, k: Coded) -> Array:
+    """In how many tables each query meets each key: (batch, heads, queries, keys)."""
+
+    def table(t: int) -> Array:
+        same = (q.codes[:, :, t, :, None] == k.codes[:, :, t, None]).all(-1)
+        return (same & k.live[:, :, t, None]).astype(jnp.int32)
+
+    return functools.reduce(jnp.add, map(table, range(q.codes.shape[2])))
+
+
+def _meets_no_angle(q: Queries, k: Keys, causal: bool) -> Array:
+    """The queries that are, or can see, a vector with a NaN or an infinity, which no hash can place."""
+    bad_q, bad_k = (~jnp.isfinite(wide(x).sum(-1, keepdims=True)) for x in (q, k))
+    index = jnp.arange(k.shape[1])[:, None, None]
+    first = jnp.where(bad_k, index, k.shape[1]).min(1, keepdims=True)
+    return bad_q | (first <= index if causal else first < k.shape[1])
