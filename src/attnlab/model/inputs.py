@@ -1,0 +1,59 @@
+"""Check what is handed to a model: at once where the values are known, else by NaN in the output."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from attnlab.attention.kernel import as_mask
+
+
+def require_x64(*dtypes: Any) -> None:
+    if any(dtype == np.float64 for dtype in dtypes) and jax.dtypes.canonicalize_dtype(float) != np.float64:
+        raise ValueError("this model is in float64, which JAX would round: use `with jax.enable_x64():`")
+
+
+def checked(tokens: Any, key_mask: Any, vocab: int, limit: int | None) -> tuple[Array, Array | None]:
+    # Values are checked in NumPy, since JAX would wrap an int64 to 32 bits first.
+    tokens = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
+    whole = jnp.issubdtype(tokens.dtype, jnp.integer) and tokens.ndim == 2
+    real = jnp.issubdtype(tokens.dtype, jnp.floating) and tokens.shape[2:] == (vocab,)
+    if not (whole or real):
+        raise ValueError(
+            f"the input must be (batch, length) integers or (batch, length, {vocab}) floats, "
+            f"not {tokens.dtype} of shape {tokens.shape}"
+        )
+    if limit is not None and tokens.shape[1] > limit:
+        raise ValueError(
+            f"the input has {tokens.shape[1]} tokens but the model has {limit} positions: "
+            "shorten it, or build the model with a greater length"
+        )
+    mask = as_mask(key_mask, tokens.shape[:2])
+    if not isinstance(tokens, jax.core.Tracer) and not isinstance(mask, jax.core.Tracer):
+        values = np.asarray(tokens)
+        bad = np.argwhere(unusable(values, vocab) & (True if mask is None else np.asarray(mask)))
+        if len(bad):
+            row, position = bad[0]
+            what = f"token {values[row, position]}" if whole else "the vector"
+            why = f"outside the vocabulary 0..{vocab - 1}" if whole else "not finite"
+            raise ValueError(f"{what} at row {row}, position {position} is {why}; if it is padding, mask it")
+    return jnp.asarray(tokens, None if real else _index_dtype(tokens.dtype)), mask
+
+
+def unusable(tokens: Any, vocab: int) -> Any:
+    """Where a token is outside the vocabulary, or a vector is not finite. For NumPy and JAX arrays."""
+    return (tokens < 0) | (tokens >= vocab) if tokens.ndim == 2 else ~(abs(tokens) < np.inf).all(-1)
+
+
+def spoiled(bad: Bool[Array, "batch length"], key_mask: Array | None, causal: bool) -> Bool[Array, "batch length"]:
+    """The positions that can see unusable input. Masked positions may hold anything."""
+    index = jnp.arange(bad.shape[1])
+    first = jnp.where(bad if key_mask is None else bad & key_mask, index, len(index)).min(1, initial=len(index))
+    return first[:, None] <= (index if causal else jnp.full_like(index, len(index) - 1))
+
+
+def _index_dtype(dtype: Any) -> Any:
+    """Narrow integers are widened, since the size of the vocabulary may not fit in them."""
+    return jnp.int32 if dtype.itemsize < 4 else None

@@ -1,0 +1,88 @@
+"""One layer: attention, then a token-wise map."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from attnlab.model.config import ACTIVATIONS, Config, Part
+
+Stream = Float[Array, "batch length width"]
+
+_INIT = nnx.initializers.variance_scaling(1.0, "fan_in", "normal")
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config, number: int, rngs: nnx.Rngs) -> None:
+        width, heads, part = config.width, config.heads, config.at_layer("tokenwise", number)
+        self.causal, self.residual, self.activation = config.causal, config.residual, config.activation
+        self.attention_norm = layer_norm(config, rngs)
+        self.query = linear(width, (heads, config.qk_dim), config, rngs)
+        self.key = linear(width, (heads, config.qk_dim), config, rngs)
+        self.value = linear(width, (heads, config.v_dim), config, rngs)
+        self.output = linear((heads, config.v_dim), width, config, rngs)
+        self.set_kernel(config, number, rngs)
+        self.mlp_norm = layer_norm(config, rngs) if config.hidden else None
+        self.mlp_in = linear(width, config.hidden, config, rngs) if config.hidden else None
+        self.mlp_out = linear(config.hidden, width, config, rngs) if config.hidden else None
+        self.tokenwise: Any = part.build(config, rngs) if part is not None else None
+
+    def set_kernel(self, config: Config, number: int, rngs: nnx.Rngs) -> None:
+        kernel = config.at_layer("attention", number)
+        self.seed = getattr(kernel, "seed", None)
+        self.attention: Any = nnx.data(kernel.build(config, rngs)) if isinstance(kernel, Part) else nnx.static(kernel)
+
+    def __call__(
+        self, x: Stream, number: Any, positions: Any, key_mask: Array | None, rng: Array | None, maps: bool
+    ) -> tuple[Stream, Array | None]:
+        """The stream after this layer, and the attention weights if `maps`."""
+        if rng is None and self.seed is not None:
+            rng = jax.random.key(self.seed)
+        rng = None if rng is None else jax.random.fold_in(rng, number)
+        how = {"causal": self.causal, "key_mask": key_mask, "rng": rng}
+
+        y = x if self.attention_norm is None else self.attention_norm(x)
+        q, k = self.query(y), self.key(y)
+        if hasattr(positions, "rotate"):
+            index = jax.numpy.arange(x.shape[1])
+            q, k = positions.rotate(q, index), positions.rotate(k, index)
+        attended = self.output(self.attention(q, k, self.value(y), **how)).astype(x.dtype)
+        weights = self.attention.weights(q, k, **how) if maps else None
+
+        if self.tokenwise is not None:
+            return self.tokenwise(x, attended).astype(x.dtype), weights
+        x = x + attended if self.residual else attended
+        if self.mlp_in is not None and self.mlp_out is not None:
+            y = x if self.mlp_norm is None else self.mlp_norm(x)
+            y = self.mlp_out(ACTIVATIONS[self.activation](self.mlp_in(y))).astype(x.dtype)
+            x = x + y if self.residual else y
+        return x, weights
+
+
+def linear(
+    source: int | tuple[int, int], target: int | tuple[int, int], config: Config, rngs: nnx.Rngs
+) -> nnx.LinearGeneral:
+    return nnx.LinearGeneral(
+        source,
+        target,
+        axis=-1 if isinstance(source, int) else (-2, -1),
+        use_bias=config.bias,
+        kernel_init=_INIT,
+        dtype=config.compute_dtype,
+        param_dtype=config.weight_dtype,
+        rngs=rngs,
+    )
+
+
+def layer_norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm | None:
+    if not config.norm:
+        return None
+    return nnx.LayerNorm(
+        config.width,
+        epsilon=1e-5,
+        use_bias=config.bias,
+        use_fast_variance=False,
+        param_dtype=config.weight_dtype,
+        rngs=rngs,
+    )

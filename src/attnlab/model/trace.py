@@ -1,0 +1,61 @@
+"""What a model computed on the way to its logits."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import jax
+from jaxtyping import Array
+
+
+class Directions(Mapping[str, slice]):
+    """Names for ranges of the stream: `stream[..., directions["pointer"]]`. Hashable, for jit."""
+
+    def __init__(self, named: Mapping[str, slice], width: int) -> None:
+        self._spans = {name: (span.start, span.stop) for name, span in named.items()}
+        for name, (start, stop) in self._spans.items():
+            if not (type(start) is type(stop) is int and 0 <= start < stop <= width) or named[name].step:
+                raise ValueError(f"direction {name!r} must be a range within {width}, not {named[name]}")
+
+    def __getitem__(self, name: str) -> slice:
+        return slice(*self._spans[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spans)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._spans.items()))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """The result of `Transformer.trace`.
+
+    Attributes:
+        embedded: The stream before the first layer, (batch, length, width).
+        streams: The stream after each layer.
+        maps: Each layer's attention weights, (batch, heads, queries, keys). Empty with `maps=False`.
+        logits: What calling the model gives.
+        directions: The model's named ranges of the stream.
+    """
+
+    embedded: Array
+    streams: tuple[Array, ...]
+    maps: tuple[Array, ...]
+    logits: Array
+    directions: Mapping[str, slice] = dataclasses.field(metadata={"static": True})
+
+    def read(self, name: str, layer: int = -1) -> Array:
+        """One named direction after a layer (by default the last), as (batch, length, its size)."""
+        if name not in self.directions:
+            raise ValueError(f"no direction is named {name!r}; the model has {list(self.directions)}")
+        streams = self.streams or (self.embedded,)
+        if not -len(streams) <= layer < len(streams):
+            raise ValueError(f"there is no layer {layer}: the model has {len(self.streams)}, counted from 0")
+        return streams[layer][..., self.directions[name]]
