@@ -1,0 +1,61 @@
+# Every target makes the environment that it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+SCALE ?= laptop
+SEED ?= 0
+OUT ?= results
+ARGS ?=
+
+BIN := $(VENV)/bin
+PINS ?= --constraint requirements.txt
+RESULTS := $(subst _,-,$(basename $(notdir $(sort $(wildcard experiments/[a-z]*.py)))))
+REPRODUCE := $(BIN)/attnlab reproduce --scale $(SCALE) --seed $(SEED) --out "$(OUT)" $(ARGS)
+
+.PHONY: help install demo list reproduce bench test lint lock $(RESULTS)
+.NOTPARALLEL:
+
+help: ## this list
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-22s %s\n", $$1, $$2 }' Makefile
+	@printf '\nOne result, with SCALE=smoke|laptop|paper, SEED=0 and OUT=results:\n'
+	@printf '  make %s\n' $(RESULTS)
+
+install: $(VENV)/.core ## only set up the environment
+
+demo: $(VENV)/.core ## check a theorem on real weights, and time ANNA beside softmax
+	@$(BIN)/attnlab demo --out "$(OUT)"
+
+list: $(VENV)/.core ## every result, with its claim and its time
+	@$(BIN)/attnlab list
+
+reproduce: $(VENV)/.core ## run every result
+	@$(REPRODUCE)
+
+$(RESULTS): $(VENV)/.core
+	@$(REPRODUCE) $@
+
+bench: $(VENV)/.bench ## ANNA beside PyTorch's and JAX's attention (installs PyTorch)
+	@$(BIN)/python benchmarks/attention.py --out "$(OUT)" $(ARGS)
+
+test: $(VENV)/.dev ## run the tests
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# import-linter reads folders, so it gets a copy that is laid out as the wheel is.
+lint: $(VENV)/.dev ## check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	rm -rf build/lint && mkdir -p build/lint && cp -R src/attnlab build/lint && cp -R experiments build/lint/attnlab
+	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+lock: | $(BIN)/python ## write requirements.txt from pyproject.toml
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --fork-strategy fewest \
+		--no-annotate --custom-compile-command "make lock" --quiet --output-file requirements.txt $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "attnlab needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".$(if $(filter-out core,$*),[$*])"
+	@touch $@ $(VENV)/.core

@@ -1,0 +1,135 @@
+"""ANNA beside PyTorch's and JAX's softmax attention, on the retrieval job. Run it with `make bench`."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import tyro
+
+from attnlab import results
+from attnlab.attention import Anna
+from attnlab.attention.retrieval import SOFTMAX_SCALE, Retrieval
+from attnlab.cli import display
+from attnlab.results import cost
+
+ANNA, TORCH, JAX = "ANNA", "PyTorch", "JAX"
+# The peers stop here: PyTorch for time, and JAX, which holds all scores at once, for memory.
+LONGEST = {ANNA: 2**24, TORCH: 2**16, JAX: 2**14}
+JUDGED, MILLION = 2**16, 2**20
+
+
+def time_kernel(kernel: str, length: int, causal: bool, seed: int) -> dict[str, Any]:
+    """Runs in a process of its own, so that no kernel's threads or memory are charged to another."""
+    jax.config.update("jax_platforms", "cpu")
+    job = Retrieval.draw(length, causal, seed)
+    call: Any
+    if kernel == TORCH:
+        import torch
+
+        arrays = [torch.from_numpy(x).transpose(1, 2).contiguous() for x in (job.q, job.k, job.v)]
+        attend = torch.nn.functional.scaled_dot_product_attention
+        call, compile_seconds = functools.partial(attend, *arrays, is_causal=causal, scale=SOFTMAX_SCALE), 0.0
+    else:
+        function: Any = functools.partial(Anna(tables=8, hashes=24, seed=seed), causal=causal)
+        if kernel == JAX:
+            function = functools.partial(jax.nn.dot_product_attention, is_causal=causal, scale=SOFTMAX_SCALE)
+        inputs = jax.block_until_ready(jax.device_put((job.q, job.k, job.v)))
+        compiled, compile_seconds = cost.median_seconds(lambda: jax.jit(function).lower(*inputs).compile(), 1)
+
+        def call() -> jax.Array:
+            return compiled(*inputs).block_until_ready()
+
+    cost.reset_peak()
+    held = cost.peak_gib()
+    first = cost.median_seconds(call, 1)[1]
+    out, seconds = cost.median_seconds(call, max(3, min(51, int(3 / first))))
+    extra = 1024 * (cost.peak_gib() - held)
+    return {"seconds": seconds, "recall": job.recall(out), "compile_seconds": compile_seconds, "peak_mib": extra}
+
+
+def measure(run: results.Run, **cell: Any) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(time_kernel, seed=run.seed, **cell).result()
+
+
+def compare(run: results.Run) -> None:
+    cells = [
+        {"kernel": kernel, "length": length, "causal": causal}
+        for causal in (False, True)
+        for length in run.settings.lengths
+        for kernel in LONGEST
+        if length <= LONGEST[kernel]
+    ]
+    rows = {(row["kernel"], row["length"], row["causal"]): row for row in run.sweep(measure, cells)}
+    for (_, length, causal), row in rows.items():
+        if peer := rows.get((TORCH, length, causal)):
+            row["times_pytorch"] = peer["seconds"] / row["seconds"]
+
+    for causal, floor, axes in zip((False, True), (40, 15), run.figure(2), strict=True):
+        mode = "Causal" if causal else "Not causal"
+        anna, million = (rows.get((ANNA, length, causal), {}) for length in (JUDGED, MILLION))
+        growth = million["seconds"] / MILLION / (anna["seconds"] / JUDGED) if anna and million else None
+        for statement, measured, relation, bound in (
+            ("recall at 65,536 tokens", anna.get("recall"), ">=", 0.9),
+            ("times PyTorch's speed there", anna.get("times_pytorch"), ">=", floor),
+            ("time per token at a million, over that there", growth, "<=", 3),
+        ):
+            run.claim(f"{mode}: {statement}", measured, relation, bound, "extension", judged=measured is not None)
+        for kernel in LONGEST:
+            if own := [row for key, row in rows.items() if key[::2] == (kernel, causal)]:
+                label = f"{kernel}, recall {min(row['recall'] for row in own):.2f} or more"
+                axes.loglog(*([row[name] for row in own] for name in ("length", "seconds")), label=label)
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="tokens", ylabel="seconds", title=mode)
+        axes.legend()
+
+    table = display.table("causal", "tokens", "kernel", "ms", "recall", "x PyTorch", "compile s", "peak MiB")
+    for row in rows.values():
+        table.add_row(
+            "yes" if row["causal"] else "no",
+            f"{row['length']:,}",
+            row["kernel"],
+            f"{1000 * row['seconds']:,.1f}",
+            f"{row['recall']:.3f}",
+            f"{row['times_pytorch']:.1f}" if "times_pytorch" in row else "",
+            f"{row['compile_seconds']:.1f}",
+            f"{row['peak_mib']:,.0f}",
+        )
+    display.console().print(table)
+
+
+@dataclasses.dataclass
+class Bench:
+    """Time 8 tables of 24 hashes beside softmax, on the CPU. The exit status is 1 if a floor is missed."""
+
+    lengths: tuple[int, ...] = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
+    seed: int = 0
+    out: Path = Path("results")
+
+    def run(self) -> int:
+        if not self.lengths or not 1 <= min(self.lengths) <= max(self.lengths) <= LONGEST[ANNA]:
+            raise ValueError(f"--lengths must lie between 1 and {LONGEST[ANNA]}")
+        settings = {"lengths": sorted(set(self.lengths)), "torch": importlib.metadata.version("torch")}
+        experiment = results.Experiment(
+            name="bench-attention",
+            claim="At a recall of 0.9, ANNA is far faster than softmax on long inputs, and linear in the length.",
+            paper="",
+            differs="The ANNA paper has no timings and no causal form.",
+            scales={"laptop": results.Scale("4 min", settings)},
+            run=compare,
+        )
+        with display.progress(experiment.name) as progress:
+            result = results.reproduce(experiment, seed=self.seed, out=self.out, fresh=True, progress=progress)
+        display.show(result)
+        return int(result.failed)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    sys.exit(display.refusing(tyro.cli(Bench).run))

@@ -1,0 +1,80 @@
+"""Progress bars, verdict tables and error messages."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from attnlab.results import Result, experiment
+
+COLOURS = {"holds": "green", "fails": "bold red", "not judged": "yellow"}
+
+
+def console(stderr: bool = False) -> Console:
+    """Markup is off, so that names and paths are printed as they are. Logs get wide lines."""
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:
+        made.width = max(made.width, 120)
+    return made
+
+
+def table(*columns: str | Column) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+
+
+@contextlib.contextmanager
+def progress(name: str) -> Iterator[experiment.Progress]:
+    """A bar on a terminal; elsewhere a plain line every ten seconds at most."""
+    out = console(stderr=True)
+    cell = TextColumn("{task.description}", markup=False)
+    columns = (TextColumn(name, markup=False), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), cell)
+    bar = Progress(*columns, console=out, transient=True, refresh_per_second=2)
+    task, last = bar.add_task("", total=None), -float("inf")
+
+    def update(done: int, total: int, label: str) -> None:
+        nonlocal last
+        if out.is_terminal:
+            if done == 0:
+                bar.reset(task)
+            bar.update(task, completed=done, total=total, description=label)
+        elif done < total and time.monotonic() - last > 10:
+            last = time.monotonic()
+            out.print(f"{name}: {done + 1}/{total} {label}")
+
+    with bar if out.is_terminal else contextlib.nullcontext():
+        yield update
+
+
+def show(result: Result) -> None:
+    out = console()
+    reused = f"; {result.reused_cells} cells kept from an earlier run, --fresh redoes them"
+    out.print(f"\n{result.name} ({result.seconds:.0f} s{reused if result.reused_cells else ''})", style="bold")
+    verdicts = table("claim", *(Column(name, no_wrap=True) for name in ("origin", "expected", "measured", "verdict")))
+    for claim in result.claims:
+        measured = "none" if claim.measured is None else _number(claim.measured)
+        verdict = Text(claim.verdict, COLOURS[claim.verdict])
+        verdicts.add_row(claim.statement, claim.origin, claim.expected, measured, verdict)
+    out.print(verdicts)
+    out.print(f"Figure, table and result.json: {result.folder}", soft_wrap=True)
+
+
+def refusing(command: Callable[[], int]) -> int:
+    """Run a command, and turn a refusal into one line and the exit status 2."""
+    try:
+        return command()
+    except ValueError as error:
+        print("attnlab:", " ".join(str(error).split()), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("attnlab: stopped", file=sys.stderr)
+        return 130
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -1,0 +1,121 @@
+"""What an experiment is, and what it works with while it runs."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import time
+import types
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnlab.results import figures, files
+from attnlab.results.claims import Claim, Origin
+
+SCALES = ("smoke", "laptop", "paper")
+
+Row = dict[str, Any]
+Progress = Callable[[int, int, str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """An experiment's settings at one size, and roughly how long it takes."""
+
+    time: str
+    settings: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """One result of a paper.
+
+    Attributes:
+        name: Also its folder and its make target.
+        claim: The main claim in a line.
+        paper: Where the claim is from.
+        differs: How the setting here differs from the paper's.
+        scales: Its settings by name: smoke, laptop and paper.
+        run: The function that measures, claims and draws.
+    """
+
+    name: str
+    claim: str
+    paper: str
+    differs: str
+    scales: Mapping[str, Scale]
+    run: Callable[["Run"], None]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w-]*", self.name):
+            raise ValueError(f"an experiment's name is letters, digits, - and _, not {self.name!r}")
+
+
+class Run:
+    """One run of an experiment. Its scale's settings are attributes of `settings`."""
+
+    def __init__(self, settings: Mapping[str, Any], seed: int, cells: Path, progress: Progress | None) -> None:
+        self.settings = types.SimpleNamespace(**settings)
+        self.seed = seed
+        self.rows: list[Row] = []
+        self.claims: list[Claim] = []
+        self.drawn: Any = None
+        self.reused_cells, self.reused_seconds = 0, 0.0
+        self._cells, self._progress = cells, progress
+        self._sweeps = 0
+
+    def rng(self, *names: Any) -> np.random.Generator:
+        """A generator for this seed and these names. It does not depend on which cells ran before."""
+        return np.random.default_rng([self.seed, int(digest(names), 16)])
+
+    def sweep(self, measure: Callable[..., Mapping[str, Any]], cells: Iterable[Mapping[str, Any]]) -> list[Row]:
+        """Call `measure(run, **cell)` for each cell, and return one row for each: the cell and its values.
+
+        The rows join the result's table. Each is stored as it is finished, and is not measured again.
+        """
+        cells, rows = list(cells), []
+        self._sweeps += 1
+        for done, cell in enumerate(cells):
+            if self._progress:
+                self._progress(done, len(cells), ", ".join(f"{name} {value}" for name, value in cell.items()))
+            rows.append(self._row(measure, cell, self._cells / f"{digest([self._sweeps, done, cell])}.json"))
+        if self._progress:
+            self._progress(len(cells), len(cells), "")
+        self.rows += rows
+        return rows
+
+    def claim(
+        self, statement: str, measured: Any, relation: str, bound: float, origin: Origin, *, judged: bool = True
+    ) -> None:
+        """State that `measured` stands in `relation` (==, <=, <, >= or >) to `bound`.
+
+        `origin` is "paper", "extension" or "control". Pass `judged=False` where the scale is too small to tell.
+        """
+        self.claims.append(Claim.judge(statement, measured, relation, bound, origin, judged))
+
+    def figure(self, panels: int = 1) -> list[Any]:
+        """Start the result's figure, and return its matplotlib axes."""
+        self.drawn, axes = figures.blank(panels)
+        return axes
+
+    def _row(self, measure: Callable[..., Mapping[str, Any]], cell: Mapping[str, Any], path: Path) -> Row:
+        try:
+            kept = json.loads(path.read_bytes())
+            row, seconds = dict(kept["row"]), float(kept["seconds"])
+        except (OSError, ValueError, KeyError, TypeError):
+            pass  # not measured yet, or damaged: measure it
+        else:
+            self.reused_cells += 1
+            self.reused_seconds += seconds
+            return row
+        start = time.perf_counter()
+        row = files.plain({**cell, **measure(self, **cell)}, keep_nan=True)
+        files.write(path, json.dumps({"row": row, "seconds": time.perf_counter() - start}).encode())
+        return row
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(files.as_json(value)).hexdigest()[:16]

@@ -1,0 +1,55 @@
+"""Result files, each written whole or not at all."""
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def write(path: Path, content: bytes) -> None:
+    pending = path.with_name(f".{path.name}.{os.getpid()}.pending")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            pending.write_bytes(content)
+            os.replace(pending, path)
+        finally:
+            pending.unlink(missing_ok=True)
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error}") from error
+
+
+def plain(value: Any, keep_nan: bool = False) -> Any:
+    """`value` in JSON's types. NaN and infinities, which JSON lacks, become None unless they are kept."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, keep_nan) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item, keep_nan) for item in value]
+    if isinstance(value, float):
+        return value if keep_nan or math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    raise ValueError(f"settings, cells and rows must be numbers, strings, lists or dicts, not {value!r}")
+
+
+def as_json(value: Any) -> bytes:
+    return (json.dumps(plain(value), indent=2) + "\n").encode()
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    text = io.StringIO()
+    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
+    csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+    return text.getvalue().encode()
+
+
+def _inert(cell: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
