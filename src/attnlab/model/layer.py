@@ -3,14 +3,14 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from attnlab.model.config import ACTIVATIONS, Config, Part
+from attnlab.model.start import random_matrix
 
 Stream = Float[Array, "batch length width"]
-
-_INIT = nnx.initializers.variance_scaling(1.0, "fan_in", "normal")
 
 
 class Layer(nnx.Module):
@@ -45,7 +45,7 @@ class Layer(nnx.Module):
         y = x if self.attention_norm is None else self.attention_norm(x)
         q, k = self.query(y), self.key(y)
         if hasattr(positions, "rotate"):
-            index = jax.numpy.arange(x.shape[1])
+            index = jnp.arange(x.shape[1])
             q, k = positions.rotate(q, index), positions.rotate(k, index)
         attended = self.output(self.attention(q, k, self.value(y), **how)).astype(x.dtype)
         weights = self.attention.weights(q, k, **how) if maps else None
@@ -68,7 +68,7 @@ def linear(
         target,
         axis=-1 if isinstance(source, int) else (-2, -1),
         use_bias=config.bias,
-        kernel_init=_INIT,
+        kernel_init=random_matrix,
         dtype=config.compute_dtype,
         param_dtype=config.weight_dtype,
         rngs=rngs,

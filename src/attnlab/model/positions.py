@@ -3,13 +3,13 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab import _checks
+from attnlab.model.start import random_table
 
 if TYPE_CHECKING:
     from attnlab.model.config import Config
@@ -20,7 +20,7 @@ class Learned:
     """A table with one vector for each position, added to the stream."""
 
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
-        return _Table(random_table((config.length, config.width), config, rngs))
+        return _Table(random_table((config.length, config.width), config.weight_dtype, rngs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Digits:
 
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
         digits = self.count(config.length)
-        table = random_table((digits, self.base, config.width), config, rngs)
+        table = random_table((digits, self.base, config.width), config.weight_dtype, rngs)
         return _DigitTables(table / digits**0.5, config.length)
 
 
@@ -62,13 +62,6 @@ class Rotary:
         if config.qk_dim % 2:
             raise ValueError(f"Rotary turns pairs of coordinates: head_dim must be even, not {config.qk_dim}")
         return _Rotation(self.base)
-
-
-def random_table(shape: tuple[int, ...], config: "Config", rngs: nnx.Rngs) -> Array:
-    """Starting values for an embedding."""
-    size = int(np.prod(shape, dtype=object)) * config.weight_dtype.itemsize
-    _checks.fits_in_memory(f"an embedding of shape {shape}", size, "make it smaller, or use Digits positions")
-    return jax.random.normal(rngs.params(), shape, config.weight_dtype)
 
 
 class _Table(nnx.Module):

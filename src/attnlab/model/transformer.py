@@ -18,7 +18,7 @@ from attnlab.attention.kernel import Kernel, as_key
 from attnlab.model import inputs, named
 from attnlab.model.config import Config, Part
 from attnlab.model.layer import Layer, layer_norm, linear
-from attnlab.model.positions import random_table
+from attnlab.model.start import random_table
 from attnlab.model.trace import Directions, Trace
 
 
@@ -37,7 +37,7 @@ class Transformer(nnx.Module):
         _checks.fits_in_memory("this model's layers", _layer_bytes(config), "make it smaller")
         self.config = config
         self.directions = nnx.static(Directions(directions or {}, config.width))
-        self.embedding = nnx.Param(random_table((config.vocab, config.width), config, rngs))
+        self.embedding = nnx.Param(random_table((config.vocab, config.width), config.weight_dtype, rngs))
         self.positions: Any = config.positions.build(config, rngs) if config.positions is not None else None
         if self.positions is not None and not any(hasattr(self.positions, m) for m in ("embed", "rotate")):
             raise ValueError(f"the module of {config.positions} needs embed(index) or rotate(x, index)")

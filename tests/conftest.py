@@ -1,0 +1,23 @@
+import os
+
+import jaxtyping
+import pytest
+from hypothesis import settings
+
+# The tests spend their time compiling. Set XLA_FLAGS, even to nothing, to test optimised code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Shapes in the annotations are enforced in the inner modules. The outer ones must raise their own errors.
+jaxtyping.install_import_hook(
+    [f"attnlab.attention.{name}" for name in ("buckets", "codes", "numbering")] + ["attnlab.model.layer"],
+    "beartype.beartype",
+)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    import jax
+
+    with jax.enable_x64():
+        yield
