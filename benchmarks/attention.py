@@ -18,9 +18,11 @@ from attnlab.attention.retrieval import SOFTMAX_SCALE, Retrieval
 from attnlab.cli import display
 from attnlab.results import cost
 
-ANNA, TORCH, JAX = "ANNA", "PyTorch", "JAX"
+ANNA, WIDER, TORCH, JAX = "ANNA 8x24", "ANNA 12x28", "PyTorch", "JAX"
+# Tables and hashes. Towards a million keys the first loses recall, as buckets fill, so the second joins it.
+SIZES = {ANNA: (8, 24), WIDER: (12, 28)}
 # The peers stop here: PyTorch for time, and JAX, which holds all scores at once, for memory.
-LONGEST = {ANNA: 2**24, TORCH: 2**16, JAX: 2**14}
+LONGEST = {ANNA: 2**24, WIDER: 2**24, TORCH: 2**16, JAX: 2**14}
 JUDGED, MILLION = 2**16, 2**20
 
 
@@ -36,9 +38,9 @@ def time_kernel(kernel: str, length: int, causal: bool, seed: int) -> dict[str, 
         attend = torch.nn.functional.scaled_dot_product_attention
         call, compile_seconds = functools.partial(attend, *arrays, is_causal=causal, scale=SOFTMAX_SCALE), 0.0
     else:
-        function: Any = functools.partial(Anna(tables=8, hashes=24, seed=seed), causal=causal)
-        if kernel == JAX:
-            function = functools.partial(jax.nn.dot_product_attention, is_causal=causal, scale=SOFTMAX_SCALE)
+        function: Any = functools.partial(jax.nn.dot_product_attention, is_causal=causal, scale=SOFTMAX_SCALE)
+        if kernel in SIZES:
+            function = functools.partial(Anna(*SIZES[kernel], seed), causal=causal)
         inputs = jax.block_until_ready(jax.device_put((job.q, job.k, job.v)))
         compiled, compile_seconds = cost.median_seconds(lambda: jax.jit(function).lower(*inputs).compile(), 1)
 
@@ -64,7 +66,7 @@ def compare(run: results.Run) -> None:
         for causal in (False, True)
         for length in run.settings.lengths
         for kernel in LONGEST
-        if length <= LONGEST[kernel]
+        if length <= LONGEST[kernel] and (kernel != WIDER or length > JUDGED)
     ]
     rows = {(row["kernel"], row["length"], row["causal"]): row for row in run.sweep(measure, cells)}
     for (_, length, causal), row in rows.items():
@@ -106,7 +108,7 @@ def compare(run: results.Run) -> None:
 
 @dataclasses.dataclass
 class Bench:
-    """Time 8 tables of 24 hashes beside softmax, on the CPU. The exit status is 1 if a floor is missed."""
+    """Time ANNA beside softmax, on the CPU. The exit status is 1 if a floor is missed."""
 
     lengths: tuple[int, ...] = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
     seed: int = 0
@@ -121,7 +123,7 @@ class Bench:
             claim="At a recall of 0.9, ANNA is far faster than softmax on long inputs, and linear in the length.",
             paper="",
             differs="The ANNA paper has no timings and no causal form.",
-            scales={"laptop": results.Scale("4 min", settings)},
+            scales={"laptop": results.Scale("5 min", settings)},
             run=compare,
         )
         with display.progress(experiment.name) as progress:

@@ -58,7 +58,7 @@ def main(run: Run) -> None:
     errors.plot(hops, column["earlier_error_answered"], label="read out one layer earlier")
     errors.axhline(1 - 1 / LETTERS, color="0.4", linestyle=":", label="chance")
     errors.set(xlabel="hops k", ylabel="error where there is an answer", ylim=(-0.04, 1), title="Error")
-    errors.legend(loc="center right")
+    errors.legend(loc="lower right", bbox_to_anchor=(1, 0.1))
     depth.plot(hops, column["layers"], linestyle="", label="the construction")
     grid = np.geomspace(1, hops[-1])
     depth.plot(grid, 2 + np.log2(grid), marker="", color="0.4", linestyle="--", label="2 + log2 k")

@@ -144,8 +144,10 @@ def _collisions(q: Coded, k: Coded) -> Array:
     """In how many tables each query meets each key: (batch, heads, queries, keys)."""
 
     def table(t: int) -> Array:
-        same = (q.codes[:, :, t, :, None] == k.codes[:, :, t, None]).all(-1)
-        return (same & k.live[:, :, t, None]).astype(jnp.int32)
+        a, b, words = q.codes[:, :, t, :, None], k.codes[:, :, t, None], q.codes.shape[4]
+        # XLA fuses a few unrolled comparisons into one pass, which it does not do for a reduction.
+        same = [a[..., word] == b[..., word] for word in range(words)] if words <= 16 else [(a == b).all(-1)]
+        return functools.reduce(jnp.logical_and, same, k.live[:, :, t, None]).astype(jnp.int32)
 
     return functools.reduce(jnp.add, map(table, range(q.codes.shape[2])))
 

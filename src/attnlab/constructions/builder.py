@@ -208,11 +208,11 @@ def _layer_weights(layer: _Layer, number: int, config: Config, spans: dict[str, 
         weights[f"{name}.kernel"], weights[f"{name}.bias"] = matrix, bias
 
     def written(sources: Mapping[Hashable, slice], rows: int, late: bool) -> tuple[np.ndarray, np.ndarray]:
-        matrix, bias = np.zeros((rows, width)), np.zeros(width)
+        linear, constant = np.zeros((rows, width)), np.zeros(width)
         for name, vector, after_units in layer.writes:
-            matrix[:, spans[name]] += _matrix(vector, sources, rows)
-            bias[spans[name]] += vector.constant * (after_units == late)
-        return matrix, bias
+            linear[:, spans[name]] += _matrix(vector, sources, rows)
+            constant[spans[name]] += vector.constant * (after_units == late)
+        return linear, constant
 
     outputs: dict[Hashable, slice] = {
         (number, "head", at): slice(at * config.v_dim, at * config.v_dim + len(value))
