@@ -73,7 +73,7 @@ EXPERIMENT = Experiment(
     scales={
         "smoke": Scale("15 s", {"hops": 64, "lengths": [1024, 4096], "softmax_lengths": [256, 512]}),
         "laptop": Scale(
-            "1.5 min",
+            "1 min",
             {"hops": 1024, "lengths": [2**12, 2**14, 2**16, 2**18, 2**20], "softmax_lengths": [2**11, 2**12, 2**13]},
         ),
         "paper": Scale(

@@ -31,6 +31,7 @@ def test_verdicts(measured, relation, judged, verdict):
 def test_the_files(tmp_path):
     def run(run):
         run.sweep(lambda run, text: {"value": np.float32(-1)}, [{"text": "=1+1"}, {"text": 'a,"b"\né'}])
+        run.sweep(lambda run, text: {"value": np.arange(2)}, [{"text": "list"}])
         run.claim("not a number", np.nan, "==", 0, "control")
         run.figure()[0].plot([1, 2])
 
@@ -43,7 +44,13 @@ def test_the_files(tmp_path):
         {"statement": "not a number", "expected": "== 0", "measured": None, "verdict": "fails", "origin": "control"}
     ]
     with (result.folder / "table.csv").open(newline="", encoding="utf-8") as file:
-        assert list(csv.reader(file)) == [["text", "value"], ["'=1+1", "-1.0"], ['a,"b"\né', "-1.0"]]
+        assert list(csv.reader(file)) == [
+            ["text", "value"],
+            ["'=1+1", "-1.0"],
+            ['a,"b"\né', "-1.0"],
+            ["list", "0"],
+            ["list", "1"],
+        ]
     assert (result.folder / "figure.png").read_bytes().startswith(b"\x89PNG")
     assert (result.folder / "figure.pdf").read_bytes().startswith(b"%PDF")
 

@@ -195,8 +195,8 @@ def _matrix(vector: Affine, spans: Mapping[Any, slice], rows: int) -> np.ndarray
 
 
 def _layer_weights(layer: _Layer, number: int, config: Config, spans: dict[str, slice]) -> dict[str, np.ndarray]:
-    width, heads, weights = config.width, config.heads, {}
-    kernel = config.attention
+    width, heads, kernel = config.width, config.heads, config.attention
+    weights: dict[str, np.ndarray] = {}
     scale = kernel.scale_at(config.qk_dim) if isinstance(kernel, Softmax) and not kernel.cosine else 1.0
     if not scale:
         raise ValueError("Softmax(scale=0) ignores every score: give the builder a scale above zero")

@@ -9,9 +9,9 @@ import numpy as np
 
 from attnlab.attention import Anna, ExactMatch, Hardmax, Softmax
 from attnlab.model.config import Config
-from attnlab.model.positions import Digits, Learned, Rotary
+from attnlab.model.positions import Digits, Learned, Offset, Rotary
 
-BUILT_IN = (Anna, Config, Digits, ExactMatch, Hardmax, Learned, Rotary, Softmax)
+BUILT_IN = (Anna, Config, Digits, ExactMatch, Hardmax, Learned, Offset, Rotary, Softmax)
 
 
 def describe(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Parts for the `positions` slot. A token's position is its index, whatever the key mask says."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +62,28 @@ class Rotary:
         if config.qk_dim % 2:
             raise ValueError(f"Rotary turns pairs of coordinates: head_dim must be even, not {config.qk_dim}")
         return _Rotation(self.base)
+
+
+@dataclasses.dataclass(frozen=True)
+class Offset:
+    """Adds one vector at every position, with `rotary` if given. A program keeps its target's biases here."""
+
+    rotary: Rotary | None = None
+
+    def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
+        offset = jnp.zeros(config.width, config.weight_dtype)
+        return _Offset(offset, self.rotary.build(config, rngs) if self.rotary else None)
+
+
+class _Offset(nnx.Module):
+    def __init__(self, offset: Array, rotation: Any) -> None:
+        self.offset, self.rotation = nnx.Param(offset), rotation
+
+    def embed(self, index: Int[Array, " length"]) -> Float[Array, "1 width"]:
+        return self.offset[...][None]
+
+    def rotate(self, x: Array, index: Int[Array, " length"]) -> Array:
+        return x if self.rotation is None else self.rotation.rotate(x, index)
 
 
 class _Table(nnx.Module):

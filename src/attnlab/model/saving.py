@@ -4,7 +4,6 @@ Two files cannot be replaced in one step. Both are written under pending names, 
 renaming the weights commits the save. So a pending config without pending weights is the true one.
 """
 
-import dataclasses
 import json
 import os
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from attnlab.model import described, inputs
+from attnlab.model import described
 from attnlab.model.config import Config
 from attnlab.model.transformer import Transformer
 
@@ -73,15 +72,10 @@ def load(path: str | os.PathLike[str], types: Iterable[type] = ()) -> Transforme
         config = described.rebuild(header.get("config"), types)
         if not isinstance(config, Config) or "embedding" not in weights or config.layers > len(weights):
             raise ValueError(f"{CONFIG} does not describe the weights in {WEIGHTS}")
-        dtype = weights["embedding"].dtype if config.dtype is None else config.dtype
-        inputs.require_x64(dtype)
-        model = Transformer.from_weights(
-            dataclasses.replace(config, dtype=dtype), weights, directions=_directions(header)
-        )
+        dtype = weights["embedding"].dtype
+        return Transformer.from_weights(config, weights, directions=_directions(header), dtype=dtype)
     except ValueError as error:
         raise ValueError(f"cannot load {folder}: {error}") from None
-    model.config = config
-    return model
 
 
 def _directions(header: dict[str, Any]) -> dict[str, slice]:

@@ -51,12 +51,22 @@ class Transformer(nnx.Module):
 
     @classmethod
     def from_weights(
-        cls, config: Config, weights: Mapping[str, ArrayLike], *, directions: Mapping[str, slice] | None = None
+        cls,
+        config: Config,
+        weights: Mapping[str, ArrayLike],
+        *,
+        directions: Mapping[str, slice] | None = None,
+        dtype: Any = None,
     ) -> Self:
-        """A model with all its weights given, under the names of `weights()`."""
-        empty = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), directions=directions))
+        """A model with all its weights given, under the names of `weights()`.
+
+        `dtype` stands in for JAX's default where the config has none.
+        """
+        typed = dataclasses.replace(config, dtype=dtype) if config.dtype is None else config
+        empty = nnx.eval_shape(lambda: cls(typed, rngs=nnx.Rngs(0), directions=directions))
         if missing := sorted(empty.weights().keys() - weights.keys()):
             raise ValueError(f"this config needs weights that were not given: {', '.join(missing[:5])}")
+        empty.config = config
         return empty.with_weights(weights)
 
     @property

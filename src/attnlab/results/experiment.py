@@ -74,7 +74,8 @@ class Run:
     def sweep(self, measure: Callable[..., Mapping[str, Any]], cells: Iterable[Mapping[str, Any]]) -> list[Row]:
         """Call `measure(run, **cell)` for each cell, and return one row for each: the cell and its values.
 
-        The rows join the result's table. Each is stored as it is finished, and is not measured again.
+        The rows join the result's table, where a list of values, such as one for each seed, takes one line
+        for each. A row is stored as it is finished, and is not measured again.
         """
         cells, rows = list(cells), []
         self._sweeps += 1
@@ -96,9 +97,9 @@ class Run:
         """
         self.claims.append(Claim.judge(statement, measured, relation, bound, origin, judged))
 
-    def figure(self, panels: int = 1) -> list[Any]:
-        """Start the result's figure, and return its matplotlib axes."""
-        self.drawn, axes = figures.blank(panels)
+    def figure(self, panels: int = 1, aspect: float = 1.3) -> list[Any]:
+        """Start the result's figure, and return its matplotlib axes, each `aspect` times as wide as high."""
+        self.drawn, axes = figures.blank(panels, aspect)
         return axes
 
     def _row(self, measure: Callable[..., Mapping[str, Any]], cell: Mapping[str, Any], path: Path) -> Row:

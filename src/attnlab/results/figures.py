@@ -29,11 +29,11 @@ def style() -> AbstractContextManager[None]:
     return matplotlib.rc_context(settings)
 
 
-def blank(panels: int) -> tuple[Any, list[Any]]:
+def blank(panels: int, aspect: float) -> tuple[Any, list[Any]]:
     """A figure and its axes, side by side."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5 * panels, 3.9), layout="constrained")
+    figure = Figure(figsize=(3.9 * aspect * panels, 3.9), layout="constrained")
     return figure, list(figure.subplots(1, panels, squeeze=False)[0])
 
 

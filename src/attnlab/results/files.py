@@ -43,9 +43,15 @@ def as_json(value: Any) -> bytes:
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """A row that holds lists takes one line for each item, with its other values repeated."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines: list[list[Any]] = [columns]
+    for row in rows:
+        cells = [row.get(column) for column in columns]
+        count = max([1] + [len(cell) for cell in cells if isinstance(cell, list)])
+        filled = (cell + [None] * (count - len(cell)) if isinstance(cell, list) else [cell] * count for cell in cells)
+        lines += map(list, zip(*filled, strict=True))
     text = io.StringIO()
-    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
     return text.getvalue().encode()
 
