@@ -33,8 +33,8 @@ reproduce: $(VENV)/.core ## run every result
 $(RESULTS): $(VENV)/.core
 	@$(REPRODUCE) $@
 
-bench: $(VENV)/.bench ## ANNA beside PyTorch's and JAX's attention (installs PyTorch)
-	@$(BIN)/python benchmarks/attention.py --out "$(OUT)" $(ARGS)
+bench: $(VENV)/.bench ## ANNA and a training step beside PyTorch (installs PyTorch)
+	@$(BIN)/python -m benchmarks --out "$(OUT)" $(ARGS)
 
 test: $(VENV)/.dev ## run the tests
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)

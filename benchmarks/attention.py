@@ -1,22 +1,16 @@
 """ANNA beside PyTorch's and JAX's softmax attention, on the retrieval job. Run it with `make bench`."""
 
-import dataclasses
 import functools
-import importlib.metadata
-import multiprocessing
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
-import tyro
 
 from attnlab import results
 from attnlab.attention import Anna
 from attnlab.attention.retrieval import SOFTMAX_SCALE, Retrieval
 from attnlab.cli import display
 from attnlab.results import cost
+from benchmarks.harness import apart
 
 ANNA, WIDER, TORCH, JAX = "ANNA 8x24", "ANNA 12x28", "PyTorch", "JAX"
 # Tables and hashes. Towards a million keys the first loses recall, as buckets fill, so the second joins it.
@@ -27,7 +21,6 @@ JUDGED, MILLION = 2**16, 2**20
 
 
 def time_kernel(kernel: str, length: int, causal: bool, seed: int) -> dict[str, Any]:
-    """Runs in a process of its own, so that no kernel's threads or memory are charged to another."""
     jax.config.update("jax_platforms", "cpu")
     job = Retrieval.draw(length, causal, seed)
     call: Any
@@ -56,8 +49,7 @@ def time_kernel(kernel: str, length: int, causal: bool, seed: int) -> dict[str, 
 
 
 def measure(run: results.Run, **cell: Any) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(time_kernel, seed=run.seed, **cell).result()
+    return apart(time_kernel, seed=run.seed, **cell)
 
 
 def compare(run: results.Run) -> None:
@@ -106,32 +98,11 @@ def compare(run: results.Run) -> None:
     display.console().print(table)
 
 
-@dataclasses.dataclass
-class Bench:
-    """Time ANNA beside softmax, on the CPU. The exit status is 1 if a floor is missed."""
-
-    lengths: tuple[int, ...] = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
-    seed: int = 0
-    out: Path = Path("results")
-
-    def run(self) -> int:
-        if not self.lengths or not 1 <= min(self.lengths) <= max(self.lengths) <= LONGEST[ANNA]:
-            raise ValueError(f"--lengths must lie between 1 and {LONGEST[ANNA]}")
-        settings = {"lengths": sorted(set(self.lengths)), "torch": importlib.metadata.version("torch")}
-        experiment = results.Experiment(
-            name="bench-attention",
-            claim="At a recall of 0.9, ANNA is far faster than softmax on long inputs, and linear in the length.",
-            paper="",
-            differs="The ANNA paper has no timings and no causal form.",
-            scales={"laptop": results.Scale("5 min", settings)},
-            run=compare,
-        )
-        with display.progress(experiment.name) as progress:
-            result = results.reproduce(experiment, seed=self.seed, out=self.out, fresh=True, progress=progress)
-        display.show(result)
-        return int(result.failed)
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    sys.exit(display.refusing(tyro.cli(Bench).run))
+EXPERIMENT = results.Experiment(
+    name="bench-attention",
+    claim="At a recall of 0.9, ANNA is far faster than softmax on long inputs, and linear in the length.",
+    paper="",
+    differs="The ANNA paper has no timings and no causal form.",
+    scales={"laptop": results.Scale("5 min", {"lengths": [4**power for power in range(5, 11)]})},
+    run=compare,
+)

@@ -8,7 +8,7 @@ import numpy as np
 
 from attnlab import Config, Transformer, constructions, tasks, universal
 from attnlab.attention import Anna
-from attnlab.results import Experiment, Run, Scale
+from attnlab.results import Experiment, Run, Scale, heat_map
 
 LETTERS, ANNA = 4, Anna(tables=2, hashes=64)
 ONE_HOT = np.eye(LETTERS + 1)  # the last token starts each string, and the last class is "no answer"
@@ -73,14 +73,10 @@ def main(run: Run) -> None:
     run.claim("Least error of a program on another's task", others.min(), ">", 0, "control")
 
     for axes, table, row in zip(run.figure(2), errors, rows[:: len(PROGRAMS)], strict=True):
-        axes.imshow(table, cmap="Blues", vmin=0, vmax=1.6, aspect="auto")
-        for (y, x), error in np.ndenumerate(table):
-            axes.text(x, y, f"{error:.2g}", ha="center", va="center", weight="normal" if error else "bold")
-        axes.set_xticks(range(len(PROGRAMS)), [name.replace(" (", "\n(").replace("t f", "t\nf") for name in PROGRAMS])
-        axes.set_yticks(range(len(PROGRAMS)), PROGRAMS)
+        names = [name.replace(" (", "\n(").replace("t f", "t\nf") for name in PROGRAMS]
+        heat_map(axes, table[::-1], names, PROGRAMS[::-1])
         axes.set(xlabel="task", ylabel="embedding", title=f"Error: one {row['machine']} machine, width {row['width']}")
         axes.tick_params(labelsize=8)
-        axes.grid(False)
 
 
 EXPERIMENT = Experiment(

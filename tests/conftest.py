@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 import jaxtyping
@@ -5,7 +6,10 @@ import pytest
 from hypothesis import settings
 
 # The tests spend their time compiling. Set XLA_FLAGS, even to nothing, to test optimised code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+FLAGS = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones abort at this flag
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 # Shapes in the annotations are enforced in the inner modules. The outer ones must raise their own errors.
 jaxtyping.install_import_hook(
     [f"attnlab.attention.{name}" for name in ("buckets", "codes", "numbering")] + ["attnlab.model.layer"],

@@ -1,6 +1,18 @@
 """attnlab: a JAX testbed in which results of transformer theory run."""
 
-from attnlab import attention, constructions, results, tasks, universal
-from attnlab.model import Config, Transformer, load, save
+from attnlab import attention, constructions, results, tasks, training, universal
+from attnlab.model import Config, Transformer, load, load_gpt2, save
 
-__all__ = ["Config", "Transformer", "attention", "constructions", "load", "results", "save", "tasks", "universal"]
+__all__ = [
+    "Config",
+    "Transformer",
+    "attention",
+    "constructions",
+    "load",
+    "load_gpt2",
+    "results",
+    "save",
+    "tasks",
+    "training",
+    "universal",
+]

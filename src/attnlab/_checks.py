@@ -1,8 +1,10 @@
 """Refusals that several packages share. Each is a ValueError that names the cause and the mend."""
 
+import difflib
 import math
 import numbers
 import os
+from collections.abc import Collection
 from typing import Any
 
 MEMORY_VARIABLE = "ATTNLAB_MAX_GIB"
@@ -29,6 +31,14 @@ def positive(name: str, value: Any) -> float:
 def flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def known(what: str, name: Any, choices: Collection[str]) -> None:
+    """Refuse a name that is not among the choices, with the nearest as a suggestion."""
+    if name not in choices:
+        near = difflib.get_close_matches(str(name), choices, n=1)
+        mend = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(list(choices)[:30]) or 'none'}"
+        raise ValueError(f"there is no {what} {name!r}: {mend}")
 
 
 def settle(instance: Any, **fields: Any) -> None:

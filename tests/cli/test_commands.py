@@ -39,7 +39,7 @@ def test_without_a_name_all_run_and_a_failure_stops_none(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("message", "arguments"),
     [
-        ("did you mean khop-long", "reproduce khop_long"),
+        ("did you mean 'khop-long'", "reproduce khop_long"),
         ("huge", "reproduce --scale huge"),
         ("--seed", "reproduce --sede 1"),
         ("seed", "reproduce --seed -1"),

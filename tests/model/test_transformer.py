@@ -117,7 +117,7 @@ def test_under_jit_a_bad_token_gives_nan_wherever_it_can_be_seen(causal, token):
     np.testing.assert_array_equal(np.isnan(logits).any(-1), expected)
 
 
-@pytest.mark.parametrize("layers", [2, 4])
+@pytest.mark.parametrize("layers", [2, 5])
 def test_trace(layers):
     model = build(layers=layers, norm=False, mlp_width=0, bias=False, attention=Anna(2, 2))
     trace, w = model.trace(TOKENS), model.weights()

@@ -1,10 +1,12 @@
 import csv
+import importlib
 import json
+import os
 
 import numpy as np
 import pytest
 
-from attnlab.results import Claim, Experiment, Scale, measure, reproduce
+from attnlab.results import Claim, Experiment, Run, Scale, measure, reproduce
 
 
 def experiment(run, size=3):
@@ -99,3 +101,20 @@ def test_measure_returns_the_result():
     result, cost = measure(lambda x: 2 * x, np.ones(2), repeats=2)
     assert result.tolist() == [2, 2]
     assert min(cost.seconds, cost.compile_seconds, cost.peak_gib) > 0
+
+
+def test_a_parallel_sweep_gives_the_rows_of_a_plain_one(tmp_path, monkeypatch, x64):
+    (tmp_path / "cells_of_mine.py").write_text(
+        "import jax, os\n"
+        "def cell(run, n):\n"
+        "    return {'draw': run.rng(n).random(), 'dtype': jax.numpy.ones(1).dtype.name, 'pid': os.getpid()}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    core = min(os.sched_getaffinity(0))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: [core, core])
+    cell, found = importlib.import_module("cells_of_mine").cell, {}
+    for parallel in (False, True):
+        run = Run({}, 3, tmp_path / str(parallel), None)
+        found[parallel] = run.sweep(cell, [{"n": n} for n in range(3)], parallel=parallel)
+        assert all((row.pop("pid") != os.getpid()) == parallel for row in found[parallel])
+    assert found[True] == found[False]

@@ -9,7 +9,14 @@ import pytest
 
 from attnlab import tasks
 
-TASKS = {tasks.KHop(length=12, letters=3, max_hops=4): {"length": 13, "letters": 4, "max_hops": 5, "min_hops": 2}}
+TASKS = {
+    tasks.KHop(length=12, letters=3, max_hops=4): {"length": 13, "letters": 4, "max_hops": 5, "min_hops": 2},
+    tasks.Parity(length=5): {"length": 6},
+    tasks.Symmetric((0, 1, 1, 0)): {"values": (1, 1, 0, 0), "even_counts": False},
+    tasks.Dyck(length=8): {"length": 10, "hard": 1},
+    tasks.Match2(length=6, modulus=11): {"length": 7, "modulus": 13, "balanced": True},
+    tasks.MinMax(length=5, values=7): {"length": 6, "values": 9},
+}
 KEY = jax.random.key(0)
 
 pytestmark = pytest.mark.parametrize("task", TASKS, ids=lambda task: type(task).__name__)
@@ -18,9 +25,12 @@ pytestmark = pytest.mark.parametrize("task", TASKS, ids=lambda task: type(task).
 def test_batches_fit_the_sizes(task):
     batch = task.sample(KEY, 64)
     assert isinstance(task, tasks.Task)
-    assert batch.tokens.shape == batch.targets.shape == batch.mask.shape == (64, task.length)
+    assert batch.tokens.shape == batch.targets.shape[:2] == batch.mask.shape == (64, task.length)
     assert set(np.unique(batch.tokens)) <= set(range(task.vocab))
-    assert set(np.unique(batch.targets)) <= set(range(task.outputs))
+    if batch.targets.dtype.kind == "f":
+        assert batch.targets.shape[2:] == (task.outputs,)
+    else:
+        assert set(np.unique(batch.targets)) == set(range(task.outputs))
     assert batch.mask.dtype == bool and batch.mask.any(1).all()
 
 
@@ -29,11 +39,16 @@ def test_the_key_alone_decides_also_under_jit(task):
     assert (task.sample(KEY, 64).tokens != task.sample(jax.random.key(1), 64).tokens).any()
 
 
+def test_no_trivial_guess_solves_it(task):
+    assert tasks.baseline(task, task.sample(KEY, 64))[1] > 0.05
+
+
 def test_every_argument_changes_the_data_and_is_checked(task):
     assert TASKS[task].keys() == dataclasses.asdict(task).keys()
     for name, value in TASKS[task].items():
         other = dataclasses.replace(task, **{name: value})
-        assert not np.array_equal(other.sample(KEY, 64).tokens, task.sample(KEY, 64).tokens)
+        a, b = other.sample(KEY, 64), task.sample(KEY, 64)
+        assert not (np.array_equal(a.tokens, b.tokens) and np.array_equal(a.targets, b.targets))
         with pytest.raises(ValueError, match=name):
             dataclasses.replace(task, **{name: -1})
     with pytest.raises(ValueError, match="size"):

@@ -27,13 +27,14 @@ BLOCK = 128
 
 
 class DenseKernel(CheckedKernel):
-    """A kernel given by its rows of weights."""
+    """A kernel given by its weights before they are normalised, whose largest in a row is 1."""
 
     @abc.abstractmethod
-    def _rows(self, q: Queries, k: Keys, allowed: Array) -> Weights: ...
+    def _mass(self, q: Queries, k: Keys, allowed: Array) -> Weights: ...
 
     def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
-        return self._rows(wide(q), wide(k), visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask))
+        mass = self._mass(wide(q), wide(k), visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask))
+        return mass / _total(mass)
 
     def _attend(
         self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
@@ -42,8 +43,8 @@ class DenseKernel(CheckedKernel):
         q, k, v = wide(q), wide(k), v.swapaxes(1, 2)
 
         def attend(q: Array, positions: Array) -> Array:
-            weights = self._rows(q, k, visible(positions, k.shape[1], causal, key_mask))
-            return weighted_sum(weights, v).swapaxes(1, 2)
+            mass = self._mass(q, k, visible(positions, k.shape[1], causal, key_mask))
+            return (weighted_sum(mass, v) / _total(mass)).swapaxes(1, 2)
 
         if queries * k.shape[1] <= WHOLE_PAIRS or queries <= BLOCK:
             return attend(q, jnp.arange(queries))
@@ -77,26 +78,30 @@ class Softmax(DenseKernel):
             return self.scale
         return 1.0 if self.cosine else dim**-0.5
 
-    def _rows(self, q: Queries, k: Keys, allowed: Array) -> Weights:
+    def _mass(self, q: Queries, k: Keys, allowed: Array) -> Weights:
         if self.cosine:
             q, k = unit(q), unit(k)
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * self.scale_at(q.shape[3])
         scores = jnp.where(allowed, scores, -jnp.inf)
         any_key = allowed.any(-1, keepdims=True)
         top = jnp.where(any_key, jax.lax.stop_gradient(scores.max(-1, keepdims=True)), 0)
-        mass = jnp.exp(scores - top)
-        return mass / jnp.where(any_key, mass.sum(-1, keepdims=True), 1)
+        return jnp.exp(scores - top)
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardmax(DenseKernel):
     """Equal weight on the keys with the highest `q . k`: the limit of `Softmax` as its scale grows."""
 
-    def _rows(self, q: Queries, k: Keys, allowed: Array) -> Weights:
+    def _mass(self, q: Queries, k: Keys, allowed: Array) -> Weights:
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest")
         best = allowed & (scores == jnp.where(allowed, scores, -jnp.inf).max(-1, keepdims=True))
-        weights = best.astype(q.dtype) / jnp.maximum(best.sum(-1, keepdims=True), 1).astype(q.dtype)
-        return jnp.where((allowed & jnp.isnan(scores)).any(-1, keepdims=True), jnp.nan, weights)
+        return jnp.where((allowed & jnp.isnan(scores)).any(-1, keepdims=True), jnp.nan, best.astype(q.dtype))
+
+
+def _total(mass: Array) -> Array:
+    """Each row's sum, or 1 for a row with no key."""
+    total = mass.sum(-1, keepdims=True)
+    return jnp.where(total == 0, 1, total)
 
 
 def unit(x: Array) -> Array:

@@ -114,10 +114,16 @@ def weighted_sum(
 ) -> Float[Array, "*batch queries dim"]:
     """`weights @ v` for non-negative weights, where a weight of zero hides even a NaN or an infinity."""
     finite = jnp.isfinite(v)
-    # A mark of 1 in the last column tells which queries gave weight to a broken value.
-    marked = jnp.concatenate([jnp.where(finite, v, 0), ~finite.all(-1, keepdims=True)], -1)
-    out = jnp.matmul(weights, marked, precision=precision)
-    return jnp.where(out[..., -1:] > 0, jnp.nan, out[..., :-1])
+    out = jnp.matmul(weights, jnp.where(finite, v, 0), precision=precision)
+
+    def reached(weights: Array) -> Array:
+        return ((weights > 0) & ~finite.all(-1)[..., None, :]).any(-1)
+
+    def none(weights: Array) -> Array:
+        return jnp.zeros(out.shape[:-1], bool)
+
+    broken = jax.lax.cond(finite.all(), none, reached, jax.lax.stop_gradient(weights))
+    return jnp.where(broken[..., None], jnp.nan, out)
 
 
 def as_mask(key_mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:

@@ -1,10 +1,15 @@
 """Progress bars, verdict tables and error messages."""
 
 import contextlib
+import datetime
+import math
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import jax
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -12,6 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnlab.results import Result, experiment
+from attnlab.training import Score
 
 COLOURS = {"holds": "green", "fails": "bold red", "not judged": "yellow"}
 
@@ -51,6 +57,47 @@ def progress(name: str) -> Iterator[experiment.Progress]:
         yield update
 
 
+@contextlib.contextmanager
+def training_progress(steps: int, models: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A bar with the loss and the time left on a terminal; elsewhere a plain line for each evaluation."""
+    out = console(stderr=True)
+    bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=out, transient=True)
+    task, error, last = bar.add_task("compiling", total=steps), "", -math.inf
+    records: list[dict[str, Any]] = []
+    before: dict[str, Any] = {}
+
+    def report(record: dict[str, Any]) -> None:
+        nonlocal records, error, last, before
+        records = [*records, record][-models:]
+        if record["model"] < models - 1 or jax.process_index():
+            return
+        if "error" in record:
+            error = f"  error {sum(each['error'] for each in records) / models:.4g}"
+        text = f"loss {sum(each['loss'] for each in records) / models:.4g}{error}"
+        if before:  # the first record's time is mostly compiling
+            pace = (record["seconds"] - before["seconds"]) / (record["step"] - before["step"])
+            text += f"  {datetime.timedelta(seconds=round(pace * (steps - record['step'])))} left"
+        before = before or record
+        bar.update(task, completed=record["step"], description=text)
+        if not out.is_terminal and ("error" in record or record["step"] == steps or time.monotonic() - last > 10):
+            last = time.monotonic()
+            out.print(f"step {record['step']}/{steps}  {text}")
+
+    with bar if out.is_terminal and not jax.process_index() else contextlib.nullcontext():
+        yield report
+
+
+def show_scores(scores: Sequence[Score]) -> None:
+    """One row for each group. Several models' errors stand side by side."""
+    first = scores[0]
+    rows = table("group", "positions", "error", "over all positions", "baseline", "its guess")
+    for group, score in [*first.groups.items(), ("all", first)]:
+        each = [other.groups[group] for other in scores] if isinstance(group, int) else scores
+        errors = (" ".join(f"{getattr(one, name):.4f}" for one in each) for name in ("error", "error_all"))
+        rows.add_row(str(group), f"{score.positions:,}", *errors, f"{score.baseline:.4f}", score.guess)
+    console().print(rows)
+
+
 def show(result: Result) -> None:
     out = console()
     reused = f"; {result.reused_cells} cells kept from an earlier run, --fresh redoes them"
@@ -67,7 +114,12 @@ def show(result: Result) -> None:
 def refusing(command: Callable[[], int]) -> int:
     """Run a command, and turn a refusal into one line and the exit status 2."""
     try:
-        return command()
+        status = command()
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except ValueError as error:
         print("attnlab:", " ".join(str(error).split()), file=sys.stderr)
         return 2

@@ -9,11 +9,13 @@ from typing import Any
 
 import tyro
 
-from attnlab.cli import display
+from attnlab.cli import display, options
+from attnlab.cli.data import Eval, Sample
 from attnlab.cli.demo import Demo
 from attnlab.cli.experiments import List, Reproduce
+from attnlab.cli.train import Train
 
-COMMANDS: dict[str, Callable[..., Any]] = {"list": List, "reproduce": Reproduce, "demo": Demo}
+COMMANDS = {"list": List, "reproduce": Reproduce, "demo": Demo, "train": Train, "eval": Eval, "sample": Sample}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,16 +24,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: list[str]) -> Any:
+    how: dict[str, Any] = {"prog": "attnlab", "config": (tyro.conf.FlagCreatePairsOff,)}
+    commands: dict[str, Any] = COMMANDS
+    if arguments[:1] == ["train"]:  # its flags come in pairs, so that either can override the file
+        how = {"prog": "attnlab train", "args": arguments[1:]}
+        train = _quietly(lambda: tyro.cli(Train, **how))
+        if train.file is None:
+            return train
+        default = Train(**options.read(train.file, Train))
+        return _quietly(lambda: tyro.cli(Train, default=default, **how))
+    about = "Run results of transformer theory, and train models."
+    return _quietly(
+        lambda: tyro.extras.subcommand_cli_from_dict(commands, description=about, args=arguments or ["--help"], **how)
+    )
+
+
+def _quietly(parse: Callable[[], Any]) -> Any:
+    """Turn the parser's complaint into a refusal of one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            return tyro.extras.subcommand_cli_from_dict(
-                COMMANDS,
-                prog="attnlab",
-                description="Run results of transformer theory.",
-                args=arguments or ["--help"],
-                config=(tyro.conf.FlagCreatePairsOff,),
-            )
+            return parse()
     except SystemExit as stop:
         if not stop.code:
             raise

@@ -1,7 +1,6 @@
 """`attnlab list` and `attnlab reproduce`."""
 
 import dataclasses
-import difflib
 import importlib
 import pkgutil
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Literal
 import tyro
 from rich.table import Column
 
-from attnlab import results
+from attnlab import _checks, results
 from attnlab.cli import display
 from attnlab.results.experiment import SCALES
 
@@ -53,10 +52,7 @@ class Reproduce:
     def run(self) -> int:
         known = catalogue()
         for name in self.names:
-            if name not in known:
-                near = difflib.get_close_matches(name, known, n=1)
-                mend = f"did you mean {near[0]}?" if near else "see `attnlab list`"
-                raise ValueError(f"there is no result named {name!r}: {mend}")
+            _checks.known("result", name, known)
         failed = False
         for name in dict.fromkeys(self.names or known):
             with display.progress(name) as progress:

@@ -107,6 +107,13 @@ class Config:
         if self.tokenwise is not None and self.mlp_width:
             raise ValueError("tokenwise takes the place of the MLP: leave mlp_width out")
 
+    @classmethod
+    def for_task(cls, task: Any, **fields: Any) -> "Config":
+        """A config with the task's vocab, outputs and length, causal if the task allows, and these other fields."""
+        sizes: dict[str, Any] = {name: getattr(task, name) for name in ("vocab", "outputs", "length")}
+        sizes["causal"] = getattr(task, "causal", True)
+        return cls(**sizes | fields)
+
     def _check_slot(self, name: str) -> None:
         parts = (getattr(self, name),)
         if name in ("attention", "tokenwise") and isinstance(parts[0], list | tuple):

@@ -47,8 +47,9 @@ def rebuild(description: Any, types: Iterable[type] = ()) -> Any:
                 return float(text)
             case {"type": str(name), "fields": dict(fields)}:
                 if name not in known:
-                    mend = "upgrade attnlab" if name.startswith("attnlab.") else f"pass types=[{name}]"
-                    raise ValueError(f"the model uses the class {name}, which is not known here: {mend}")
+                    own = f"pass types=[{name}], or on the command line its file with --plugin"
+                    mend = "upgrade attnlab" if name.startswith("attnlab.") else own
+                    raise ValueError(f"it uses the class {name}, which is not known here: {mend}")
                 try:
                     return known[name](**{field: visit(item) for field, item in fields.items()})
                 except TypeError as error:
@@ -62,4 +63,4 @@ def rebuild(description: Any, types: Iterable[type] = ()) -> Any:
 
 def _name(kind: type) -> str:
     # The prefix keeps users' classes apart from today's built-in ones, and from later ones.
-    return f"attnlab.{kind.__name__}" if kind in BUILT_IN else kind.__name__
+    return f"attnlab.{kind.__name__}" if kind.__module__.startswith("attnlab.") else kind.__name__

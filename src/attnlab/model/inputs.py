@@ -15,7 +15,9 @@ def require_x64(*dtypes: Any) -> None:
         raise ValueError("this model is in float64, which JAX would round: use `with jax.enable_x64():`")
 
 
-def checked(tokens: Any, key_mask: Any, vocab: int, limit: int | None) -> tuple[Array, Array | None]:
+def for_model(model: Any, tokens: Any, key_mask: Any) -> tuple[Array, Array | None]:
+    require_x64(model.dtype, model.config.compute_dtype)
+    vocab, limit = model.config.vocab, getattr(model.positions, "limit", None)
     # Values are checked in NumPy, since JAX would wrap an int64 to 32 bits first.
     tokens = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
     whole = jnp.issubdtype(tokens.dtype, jnp.integer) and tokens.ndim == 2

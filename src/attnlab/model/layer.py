@@ -8,9 +8,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attnlab.model.config import ACTIVATIONS, Config, Part
-from attnlab.model.start import random_matrix
+from attnlab.model.start import RandomMatrix, stream_scale
 
 Stream = Float[Array, "batch length width"]
+
+EPSILON = 1e-5
 
 
 class Layer(nnx.Module):
@@ -21,11 +23,11 @@ class Layer(nnx.Module):
         self.query = linear(width, (heads, config.qk_dim), config, rngs)
         self.key = linear(width, (heads, config.qk_dim), config, rngs)
         self.value = linear(width, (heads, config.v_dim), config, rngs)
-        self.output = linear((heads, config.v_dim), width, config, rngs)
+        self.output = linear((heads, config.v_dim), width, config, rngs, stream_scale(config))
         self.set_kernel(config, number, rngs)
         self.mlp_norm = layer_norm(config, rngs) if config.hidden else None
         self.mlp_in = linear(width, config.hidden, config, rngs) if config.hidden else None
-        self.mlp_out = linear(config.hidden, width, config, rngs) if config.hidden else None
+        self.mlp_out = linear(config.hidden, width, config, rngs, stream_scale(config)) if config.hidden else None
         self.tokenwise: Any = part.build(config, rngs) if part is not None else None
 
     def set_kernel(self, config: Config, number: int, rngs: nnx.Rngs) -> None:
@@ -61,14 +63,14 @@ class Layer(nnx.Module):
 
 
 def linear(
-    source: int | tuple[int, int], target: int | tuple[int, int], config: Config, rngs: nnx.Rngs
+    source: int | tuple[int, int], target: int | tuple[int, int], config: Config, rngs: nnx.Rngs, scale: float = 1.0
 ) -> nnx.LinearGeneral:
     return nnx.LinearGeneral(
         source,
         target,
         axis=-1 if isinstance(source, int) else (-2, -1),
         use_bias=config.bias,
-        kernel_init=random_matrix,
+        kernel_init=RandomMatrix(scale),
         dtype=config.compute_dtype,
         param_dtype=config.weight_dtype,
         rngs=rngs,
@@ -80,7 +82,7 @@ def layer_norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm | None:
         return None
     return nnx.LayerNorm(
         config.width,
-        epsilon=1e-5,
+        epsilon=EPSILON,
         use_bias=config.bias,
         use_fast_variance=False,
         param_dtype=config.weight_dtype,

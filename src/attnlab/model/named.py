@@ -1,6 +1,5 @@
 """A module's weights as a flat dictionary. The names are part of the file format."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -8,20 +7,20 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from attnlab import _checks
+
 Module = TypeVar("Module", bound=nnx.Module)
 
 
-def arrays(module: nnx.Module) -> dict[str, Any]:
-    return {_name(path): jax.tree.leaves(held)[0] for path, held in nnx.to_flat_state(nnx.state(module))}
+def arrays(module: nnx.Module, kind: Any = ...) -> dict[str, Any]:
+    return {_name(path): jax.tree.leaves(held)[0] for path, held in nnx.to_flat_state(nnx.state(module, kind))}
 
 
 def replaced(module: Module, weights: Mapping[str, Any]) -> Module:
     """A copy of `module` that shares its arrays, except for those in `weights`."""
     values = arrays(module)
     for name, value in weights.items():
-        if name not in values:
-            near = difflib.get_close_matches(str(name), values, n=1)
-            raise ValueError(f"the model has no weight {name!r}" + (f": did you mean {near[0]!r}?" if near else ""))
+        _checks.known("weight", name, values)
         new = jnp.array(value, values[name].dtype) if not isinstance(value, jax.Array) else value
         if new.shape != values[name].shape:
             raise ValueError(f"weight {name!r} must have shape {values[name].shape}, not {new.shape}")

@@ -20,7 +20,7 @@ class Learned:
     """A table with one vector for each position, added to the stream."""
 
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
-        return _Table(random_table((config.length, config.width), config.weight_dtype, rngs))
+        return _Table(random_table((config.length, config.width), config, rngs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Digits:
 
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
         digits = self.count(config.length)
-        table = random_table((digits, self.base, config.width), config.weight_dtype, rngs)
+        table = random_table((digits, self.base, config.width), config, rngs)
         return _DigitTables(table / digits**0.5, config.length)
 
 

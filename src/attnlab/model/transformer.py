@@ -37,7 +37,7 @@ class Transformer(nnx.Module):
         _checks.fits_in_memory("this model's layers", _layer_bytes(config), "make it smaller")
         self.config = config
         self.directions = nnx.static(Directions(directions or {}, config.width))
-        self.embedding = nnx.Param(random_table((config.vocab, config.width), config.weight_dtype, rngs))
+        self.embedding = nnx.Param(random_table((config.vocab, config.width), config, rngs))
         self.positions: Any = config.positions.build(config, rngs) if config.positions is not None else None
         if self.positions is not None and not any(hasattr(self.positions, m) for m in ("embed", "rotate")):
             raise ValueError(f"the module of {config.positions} needs embed(index) or rotate(x, index)")
@@ -83,18 +83,18 @@ class Transformer(nnx.Module):
         kernels' seeds. A token outside the vocabulary is refused; under `jit` the logits that can see it
         are NaN.
         """
-        return _forward(self, *self._checked(tokens, key_mask, rng), keep=False, maps=False)
+        return _forward(self, *inputs.for_model(self, tokens, key_mask), as_key(rng), keep=False, maps=False)
 
     def trace(
         self, tokens: Any, key_mask: ArrayLike | None = None, rng: Array | None = None, *, maps: bool = True
     ) -> Trace:
         """Run the model and keep each layer's stream and, with `maps`, its dense attention weights."""
-        tokens, key_mask, rng = self._checked(tokens, key_mask, rng)
+        tokens, key_mask = inputs.for_model(self, tokens, key_mask)
         (batch, length), config = tokens.shape[:2], self.config
         per_token = config.width + maps * config.heads * length
         size = config.layers * batch * length * per_token * max(self.dtype.itemsize, 4)
         _checks.fits_in_memory("this trace", size, "pass maps=False" if maps else "use a shorter input")
-        return _forward(self, tokens, key_mask, rng, keep=True, maps=maps)
+        return _forward(self, tokens, key_mask, as_key(rng), keep=True, maps=maps)
 
     def weights(self) -> dict[str, Array]:
         """Every weight by name, such as "layers.0.query.kernel"."""
@@ -129,11 +129,6 @@ class Transformer(nnx.Module):
         model.config = dataclasses.replace(self.config, layers=layers, **cut)
         model.layers = nnx.List(list(model.layers)[:layers])
         return model
-
-    def _checked(self, tokens: Any, key_mask: Any, rng: Any) -> tuple[Array, Array | None, Array | None]:
-        inputs.require_x64(self.dtype, self.config.compute_dtype)
-        limit = getattr(self.positions, "limit", None)
-        return *inputs.checked(tokens, key_mask, self.config.vocab, limit), as_key(rng)
 
 
 @functools.partial(jax.jit, static_argnames=("keep", "maps"))
@@ -172,7 +167,7 @@ def _through_layers(step: Any, x: Array, layers: list[Layer]) -> tuple[Array, li
     """Apply `step` for each layer. Many small layers of one shape become a scan, which compiles only one."""
     shapes = [jax.tree.flatten(jax.tree.map(jax.typeof, layer)) for layer in layers]
     small = sum(leaf.size for leaf in jax.tree.leaves(layers)) < 2**19
-    if len(layers) > 3 and small and all(shape == shapes[0] for shape in shapes):
+    if len(layers) > 4 and small and all(shape == shapes[0] for shape in shapes):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
         x, kept = jax.lax.scan(step, x, (jnp.arange(len(layers)), stacked))
         return x, [jax.tree.map(lambda each, at=number: each[at], kept) for number in range(len(layers))]

@@ -1,6 +1,7 @@
 """What an experiment is, and what it works with while it runs."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import re
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from attnlab.results import figures, files
+from attnlab.results import figures, files, workers
 from attnlab.results.claims import Claim, Origin
 
 SCALES = ("smoke", "laptop", "paper")
@@ -71,22 +72,42 @@ class Run:
         """A generator for this seed and these names. It does not depend on which cells ran before."""
         return np.random.default_rng([self.seed, int(digest(names), 16)])
 
-    def sweep(self, measure: Callable[..., Mapping[str, Any]], cells: Iterable[Mapping[str, Any]]) -> list[Row]:
+    def seeds(self, count: int = 3) -> range:
+        """Seeds for `count` repeats, which runs with another seed do not share."""
+        return range(self.seed * count % 2**30, self.seed * count % 2**30 + count)
+
+    def sweep(
+        self, measure: Callable[..., Mapping[str, Any]], cells: Iterable[Mapping[str, Any]], *, parallel: bool = False
+    ) -> list[Row]:
         """Call `measure(run, **cell)` for each cell, and return one row for each: the cell and its values.
 
         The rows join the result's table, where a list of values, such as one for each seed, takes one line
         for each. A row is stored as it is finished, and is not measured again.
+
+        With `parallel`, on a CPU, each core takes cells in a process of its own, which suits small models.
+        `measure` must then be a function at the top of a file. List the slowest cells first.
         """
-        cells, rows = list(cells), []
+        cells = list(cells)
         self._sweeps += 1
-        for done, cell in enumerate(cells):
+        paths = [self._cells / f"{digest([self._sweeps, at, cell])}.json" for at, cell in enumerate(cells)]
+        rows = [self._kept(path) for path in paths]
+        left = [at for at, row in enumerate(rows) if row is None]
+
+        def report() -> None:
+            waiting = [cell for cell, row in zip(cells, rows, strict=True) if row is None]
+            label = ", ".join(f"{name} {value}" for name, value in waiting[0].items()) if waiting else ""
             if self._progress:
-                self._progress(done, len(cells), ", ".join(f"{name} {value}" for name, value in cell.items()))
-            rows.append(self._row(measure, cell, self._cells / f"{digest([self._sweeps, done, cell])}.json"))
-        if self._progress:
-            self._progress(len(cells), len(cells), "")
-        self.rows += rows
-        return rows
+                self._progress(len(cells) - len(waiting), len(cells), label)
+
+        report()
+        own = Run(vars(self.settings), self.seed, self._cells, None) if parallel else self
+        jobs = [functools.partial(_measure, own, measure, cells[at], paths[at]) for at in left]
+        for number, row in workers.finished(jobs, parallel):
+            rows[left[number]] = row
+            report()
+        done = [row for row in rows if row is not None]
+        self.rows += done
+        return done
 
     def claim(
         self, statement: str, measured: Any, relation: str, bound: float, origin: Origin, *, judged: bool = True
@@ -102,20 +123,22 @@ class Run:
         self.drawn, axes = figures.blank(panels, aspect)
         return axes
 
-    def _row(self, measure: Callable[..., Mapping[str, Any]], cell: Mapping[str, Any], path: Path) -> Row:
+    def _kept(self, path: Path) -> Row | None:
         try:
             kept = json.loads(path.read_bytes())
             row, seconds = dict(kept["row"]), float(kept["seconds"])
         except (OSError, ValueError, KeyError, TypeError):
-            pass  # not measured yet, or damaged: measure it
-        else:
-            self.reused_cells += 1
-            self.reused_seconds += seconds
-            return row
-        start = time.perf_counter()
-        row = files.plain({**cell, **measure(self, **cell)}, keep_nan=True)
-        files.write(path, json.dumps({"row": row, "seconds": time.perf_counter() - start}).encode())
+            return None  # not measured yet, or damaged
+        self.reused_cells += 1
+        self.reused_seconds += seconds
         return row
+
+
+def _measure(run: Run, measure: Callable[..., Mapping[str, Any]], cell: Mapping[str, Any], path: Path) -> Row:
+    start = time.perf_counter()
+    row = files.plain({**cell, **measure(run, **cell)}, keep_nan=True)
+    files.write(path, json.dumps({"row": row, "seconds": time.perf_counter() - start}).encode())
+    return row
 
 
 def digest(value: Any) -> str:

@@ -5,17 +5,18 @@ import io
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 
-def write(path: Path, content: bytes) -> None:
+def write(path: Path, content: bytes | Iterable[bytes]) -> None:
     pending = path.with_name(f".{path.name}.{os.getpid()}.pending")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            pending.write_bytes(content)
+            with pending.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else content)
             os.replace(pending, path)
         finally:
             pending.unlink(missing_ok=True)

@@ -1,6 +1,28 @@
 """Generators of labelled data, and their exact labellers."""
 
+from attnlab.tasks.dyck import Dyck, dyck_labels
 from attnlab.tasks.khop import KHop, khop_labels, khop_sources
+from attnlab.tasks.match2 import Match2, match2_labels
+from attnlab.tasks.minmax import MinMax, minmax_labels
+from attnlab.tasks.scoring import baseline
+from attnlab.tasks.symmetric import Parity, Symmetric, parity_labels, symmetric_labels
 from attnlab.tasks.task import Batch, Task
 
-__all__ = ["Batch", "KHop", "Task", "khop_labels", "khop_sources"]
+__all__ = [
+    "Batch",
+    "Dyck",
+    "KHop",
+    "Match2",
+    "MinMax",
+    "Parity",
+    "Symmetric",
+    "Task",
+    "baseline",
+    "dyck_labels",
+    "khop_labels",
+    "khop_sources",
+    "match2_labels",
+    "minmax_labels",
+    "parity_labels",
+    "symmetric_labels",
+]

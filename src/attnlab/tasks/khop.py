@@ -5,15 +5,13 @@ at `find` applied k times. There is none once a letter has no previous occurrenc
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int
 
-from attnlab.tasks.task import Batch, require_size
+from attnlab.tasks.task import Batch, as_counts, as_strings, compiled, require_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +42,15 @@ class KHop:
     def outputs(self) -> int:
         return self.letters + 1
 
-    def sample(self, rng: Array, size: int) -> Batch:
-        require_size("size", size)
-        return self._sample(rng, size)
+    def counted(self, batch: Batch) -> Array:
+        return batch.mask & (batch.targets != self.letters)
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def _sample(self, rng: Array, size: int) -> Batch:
+    def shortcuts(self, tokens: Array) -> dict[str, Array]:
+        copies = {f"the letter {back} back": jnp.roll(tokens, back, 1) for back in (1, 2, 3)}
+        return {"this letter": tokens, "another letter": (tokens + 1) % self.letters, **copies}
+
+    @compiled
+    def sample(self, rng: Array, size: int) -> Batch:
         for_hops, for_steps = jax.random.split(rng)
         hops = jax.random.randint(for_hops, (size,), self.min_hops, self.max_hops + 1, jnp.int32)
         # Each letter is the one before plus a step that is not zero. The first letter can be any.
@@ -82,21 +83,10 @@ def khop_sources(strings: Any, hops: Any) -> Int[Array, "batch length"]:
 
 
 def _checked(strings: Any, hops: Any) -> tuple[Array, Array]:
-    strings, hops = _counts("strings", strings), _counts("hops", hops)
-    if strings.ndim != 2:
-        raise ValueError(f"strings must have shape (batch, length), not {strings.shape}")
+    strings, hops = as_strings(strings), as_counts("hops", hops)
     if hops.shape not in ((), strings.shape[:1]):
         raise ValueError(f"hops must be one number or one for each of {len(strings)} strings, not {hops.shape}")
     return strings, hops
-
-
-def _counts(name: str, value: Any) -> Array:
-    value = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise ValueError(f"{name} must be integers, not {value.dtype}")
-    if isinstance(value, np.ndarray) and value.size and not 0 <= value.min() <= value.max() < 2**31:
-        raise ValueError(f"{name} must lie between 0 and 2**31 - 1, not {value.min()}..{value.max()}")
-    return jnp.asarray(value, jnp.int32)
 
 
 @jax.jit

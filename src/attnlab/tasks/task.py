@@ -1,10 +1,14 @@
 """What a task is."""
 
 import dataclasses
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 
@@ -30,7 +34,16 @@ class Batch:
 
 @runtime_checkable
 class Task(Protocol):
-    """A frozen dataclass with the sizes that a model for it needs, and a `sample` that works under jit."""
+    """A frozen dataclass with the sizes that a model for it needs, and a `sample` that works under jit.
+
+    Integer targets are classes, trained by cross-entropy. Float targets, (batch, length, outputs), are trained
+    by squared error. A task may also have:
+
+    - `loss(outputs, targets)`: its own loss at each position, (batch, length).
+    - `counted(batch)`: the positions in its main error, if they are fewer than those scored.
+    - `shortcuts(tokens)`: trivial guesses at the targets, by name, for `baseline`.
+    - `causal = False`: a position's target depends on later tokens.
+    """
 
     @property
     def vocab(self) -> int: ...
@@ -49,3 +62,43 @@ class Task(Protocol):
 def require_size(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**31:
         raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value!r}")
+
+
+def compiled(sample: Callable[[Any, Array, int], Batch]) -> Callable[[Any, Array, int], Batch]:
+    """Check a `sample` method's size, and compile it."""
+    jitted = jax.jit(sample, static_argnums=(0, 2))
+
+    @functools.wraps(sample)
+    def checked(self: Any, rng: Array, size: int) -> Batch:
+        require_size("size", size)
+        return jitted(self, rng, size)
+
+    return checked
+
+
+def at_the_end(tokens: Array, labels: Array, groups: Array | None = None) -> Batch:
+    """A batch in which each string has one label, scored at its last position."""
+    mask = jnp.broadcast_to(jnp.arange(tokens.shape[1]) == tokens.shape[1] - 1, tokens.shape)
+    targets = jnp.zeros(tokens.shape + labels.shape[1:], labels.dtype).at[:, -1].set(labels)
+    return Batch(tokens, targets, mask, groups=groups)
+
+
+def as_counts(name: str, value: Any, below: int = 2**31) -> Array:
+    value = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers, not {value.dtype}")
+    if isinstance(value, np.ndarray) and value.size and not 0 <= value.min() <= value.max() < below:
+        raise ValueError(f"{name} must lie between 0 and {below - 1}, not {value.min()}..{value.max()}")
+    return jnp.asarray(value, jnp.int32)
+
+
+def as_strings(strings: Any, letters: int = 2**31) -> Array:
+    strings = as_counts("strings", strings, letters)
+    if strings.ndim != 2:
+        raise ValueError(f"strings must have shape (batch, length), not {strings.shape}")
+    return strings
+
+
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")

@@ -16,7 +16,7 @@ from flax import nnx
 from attnlab import _checks
 from attnlab.attention.kernel import as_key
 from attnlab.model import Config, Transformer
-from attnlab.model.start import random_matrix
+from attnlab.model.start import RandomMatrix
 from attnlab.universal import membership
 
 
@@ -72,12 +72,12 @@ def random(config: Config, rng: jax.Array | int, width: int | None = None) -> Tr
     machine = _machine_config(config, size, size)
     key = as_key(rng) if hasattr(rng, "ndim") and not isinstance(rng, np.integer) else None
     rngs = nnx.Rngs(jax.random.key(_checks.whole("rng", rng, 0, 2**32 - 1)) if key is None else key)
-    weights: dict[str, Any] = {"readout.kernel": random_matrix(rngs(), (size, config.outputs))}
+    weights: dict[str, Any] = {"readout.kernel": RandomMatrix()(rngs(), (size, config.outputs))}
     # A product of two Gaussian matrices is worse conditioned than one, so the output projection only copies.
     copy = jax.numpy.tile(jax.numpy.eye(size, dtype=machine.weight_dtype), (machine.heads, 1, 1))
     dims = {"query": machine.qk_dim, "key": machine.qk_dim, "value": size}
     for layer, (name, dim) in itertools.product(range(config.layers), dims.items()):
-        weights[f"layers.{layer}.{name}.kernel"] = random_matrix(rngs(), (size, machine.heads, dim))
+        weights[f"layers.{layer}.{name}.kernel"] = RandomMatrix()(rngs(), (size, machine.heads, dim))
         weights[f"layers.{layer}.output.kernel"] = copy
     return _assemble(machine, weights, rngs)
 

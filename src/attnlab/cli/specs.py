@@ -1,0 +1,85 @@
+"""Tasks, kernels and parts written as text, such as `Anna(tables=8)`. The text is parsed and never run."""
+
+import ast
+import dataclasses
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from attnlab import _checks, attention, model, tasks
+
+
+def built_in() -> list[type]:
+    public = (getattr(package, name) for package in (attention, model, tasks) for name in package.__all__)
+    kinds = [kind for kind in public if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
+    return [kind for kind in kinds if kind not in (model.Config, model.Trace, tasks.Batch)]
+
+
+def plugins(paths: Iterable[Path]) -> list[type]:
+    """Run the user's files, and return the dataclasses in them that are not attnlab's."""
+    found = []
+    for path in paths:
+        path = path.expanduser()
+        spec = importlib.util.spec_from_file_location(f"plugin_{path.stem}", path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise ValueError(f"the plugin {path} is not a Python file")
+        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            raise ValueError(f"the plugin {path} raised {type(error).__name__}: {error}") from error
+        kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
+        found += [kind for kind in kinds if not kind.__module__.startswith("attnlab.")]
+    return found
+
+
+def parse(what: str, text: str, makers: Iterable[Callable[..., Any]]) -> Any:
+    """The value of `text`: names and calls of `makers`, Python literals, and lists of those. Case is ignored."""
+    named = {maker.__name__: maker for maker in makers}
+
+    def call(name: str, arguments: list[ast.expr], keywords: list[ast.keyword]) -> Any:
+        alike = [known for known in named if known.lower() == name.lower().replace("_", "")]
+        name = alike[-1] if alike and name not in named else name
+        _checks.known(what, name, named)
+        for keyword in keywords:
+            _checks.known(f"argument of {name}", keyword.arg, inspect.signature(named[name]).parameters)
+        try:
+            return named[name](*map(visit, arguments), **{str(word.arg): visit(word.value) for word in keywords})
+        except TypeError as error:
+            raise ValueError(f"cannot build {text}: {error}") from None
+
+    def visit(node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name) if name in ("none", "true", "false"):
+                return ast.literal_eval(name.title())
+            case ast.Name(name):
+                return call(name, [], [])
+            case ast.Call(ast.Name(name), arguments, keywords):
+                return call(name, arguments, keywords)
+            case ast.List(items) | ast.Tuple(items):
+                return tuple(map(visit, items))
+        try:
+            return ast.literal_eval(node)
+        except ValueError:
+            raise ValueError(f"{ast.unparse(node)} in {text!r} is not a plain value") from None
+
+    try:
+        return visit(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"cannot read the {what} {text!r}: write Name, or Name(argument=value, ...)") from None
+
+
+def task(text: str, own: Iterable[type]) -> tasks.Task:
+    kinds = [kind for kind in built_in() if hasattr(kind, "sample")]
+    parsed = parse("task", text, [*kinds, *own])
+    if not isinstance(parsed, tasks.Task):
+        raise ValueError(f"{text} is not a task: it needs vocab, outputs, length and sample(rng, size)")
+    return parsed
+
+
+def part(what: str, text: str, own: Iterable[type]) -> Any:
+    return parse(what, text, [*(kind for kind in built_in() if not hasattr(kind, "sample")), *own])

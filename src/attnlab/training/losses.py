@@ -1,0 +1,65 @@
+"""A task's loss, and the check that a model fits a task."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from attnlab.model import Transformer, inputs
+from attnlab.tasks import Batch, Task
+from attnlab.tasks.scoring import is_regression
+
+# Each use of a seed has a stream of its own, so that evaluating more often changes no training batch.
+DATA, KERNELS, EVALUATION, TRAINING_SET = range(4)
+
+
+def stream(seed: Any, use: int) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), use)
+
+
+def summed_loss(task: Task, outputs: Array, batch: Batch) -> Array:
+    """The loss over the scored positions. The others may hold any target."""
+    outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+    scored = batch.mask.astype(bool)
+    targets = jnp.where(scored.reshape(scored.shape + (1,) * (batch.targets.ndim - 2)), batch.targets, 0)
+    if hasattr(task, "loss"):
+        losses = task.loss(outputs, targets)
+        if losses.shape != scored.shape:
+            raise ValueError(f"the task's loss must have shape (batch, length) = {scored.shape}, not {losses.shape}")
+    elif is_regression(targets):
+        losses = ((outputs - targets.reshape(outputs.shape)) ** 2).mean(-1)
+    else:
+        losses = optax.softmax_cross_entropy_with_integer_labels(outputs, targets.astype(jnp.int32))
+        losses = jnp.where((targets >= 0) & (targets < outputs.shape[-1]), losses, jnp.nan)
+    return jnp.where(scored, losses, 0).sum()
+
+
+def require_fit(model: Transformer, task: Task, batch: Batch) -> None:
+    """Check the model against the task's sizes, and a batch against both."""
+    config = model.config
+    if config.vocab < task.vocab or config.outputs < task.outputs:
+        raise ValueError(
+            f"the task needs vocab={task.vocab} and outputs={task.outputs}, "
+            f"but the model has vocab={config.vocab} and outputs={config.outputs}"
+        )
+    if not isinstance(batch, Batch):
+        raise ValueError(f"examples must come as a tasks.Batch, not {type(batch).__name__}")
+    inputs.for_model(model, batch.tokens, batch.key_mask)
+    shape, targets = batch.tokens.shape[:2], batch.targets
+    allowed = [shape] if not is_regression(targets) else [(*shape, config.outputs)] + [shape] * (config.outputs == 1)
+    if batch.mask.shape != shape or (targets.shape not in allowed and not hasattr(task, "loss")):
+        raise ValueError(
+            f"mask and targets must have shapes {shape} and {allowed[0]}, not {batch.mask.shape} and {targets.shape}"
+        )
+    if batch.groups is not None and batch.groups.shape != shape[:1]:
+        raise ValueError(f"groups must have one entry for each example, not shape {batch.groups.shape}")
+    classes = targets[batch.mask.astype(bool)] if not is_regression(targets) and targets.shape == shape else None
+    if classes is not None and ((classes < 0) | (classes >= config.outputs)).any():
+        raise ValueError(f"a scored target is outside the classes 0..{config.outputs - 1}")
+
+
+def require_task(task: Any) -> None:
+    if isinstance(task, type) or not isinstance(task, Task):
+        raise ValueError(f"a task is an instance with vocab, outputs, length and sample(rng, size), not {task!r}")
