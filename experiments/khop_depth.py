@@ -6,7 +6,6 @@ import numpy as np
 from flax import nnx
 
 from attnlab import Config, Transformer, tasks, training
-from attnlab.model import Learned, Rotary
 from attnlab.results import Experiment, Run, Scale, heat_map
 
 SOLVED = 0.05
@@ -23,9 +22,8 @@ PAPER = {
 
 def measure(run: Run, depth: int, seed: int) -> dict[str, Any]:
     s = run.settings
-    task, positions = tasks.KHop(**s.task), Rotary(100) if s.rotary else Learned()
-    config = Config.for_task(task, layers=depth, positions=positions, **s.model)
-    model = Transformer(config, rngs=nnx.Rngs(seed))
+    task = tasks.KHop(**s.task)
+    model = Transformer(Config.for_task(task, layers=depth, **s.model), rngs=nnx.Rngs(seed))
     trained = training.train(model, task, seed=seed, eval_every=0, **s.training)
     groups, hops = training.evaluate(trained, task, s.examples, seed).groups, range(1, task.max_hops + 1)
     columns = {name: [getattr(groups[k], name) for k in hops] for name in ("error", "error_all", "baseline")}
@@ -40,14 +38,8 @@ def main(run: Run) -> None:
     middle = dict(zip(s.depths, np.median(errors, 1), strict=True))
     solved = {depth: int(np.cumprod(error < SOLVED).sum()) for depth, error in middle.items()}
     if 1 in middle:
-        run.claim(
-            "One layer, one hop: error of the best seed",
-            errors[0, :, 0].min(),
-            ">=",
-            SOLVED,
-            "control",
-            judged=s.judged,
-        )
+        best = errors[0, :, 0].min()
+        run.claim("One layer, one hop: error of the best seed", best, ">=", SOLVED, "control", judged=s.judged)
     run.claim("Two layers, one hop: median error", middle[2][0], "<", SOLVED, "paper", judged=s.judged)
     if s.as_paper:
         for depth, published in PAPER.items():
@@ -77,10 +69,9 @@ def main(run: Run) -> None:
 
 LAPTOP = {
     "depths": [1, 2, 3],
-    "task": {"length": 32, "min_hops": 1, "max_hops": 4},
-    "model": {"width": 32, "heads": 2, "mlp_width": 64},
-    "rotary": True,
-    "training": {"steps": 8000, "learning_rate": 1e-2},
+    "task": {"length": 24, "min_hops": 1, "max_hops": 4},
+    "model": {"width": 48, "heads": 4, "mlp_width": 96},
+    "training": {"steps": 6000, "learning_rate": 5e-3, "weight_decay": 0.1},
     "examples": 4096,
     "judged": True,
     "as_paper": False,
@@ -89,7 +80,6 @@ PAPER_SCALE = {
     "depths": list(PAPER),
     "task": {"length": 100, "max_hops": 16},
     "model": {"width": 128, "heads": 4, "activation": "gelu_tanh"},
-    "rotary": False,
     "training": {"steps": 100_000, "learning_rate": 1e-4, "schedule": "constant", "warmup": 0},
     "as_paper": True,
 }
@@ -98,7 +88,7 @@ EXPERIMENT = Experiment(
     claim="Trained, one layer does not solve one hop, two do, and each further layer doubles the hops solved.",
     paper="Sanford, Hsu and Telgarsky, Transformers, parallel computation, and logarithmic depth (2402.09268)",
     differs="There is no dropout, which the paper's table has on even in evaluation. At laptop scale strings are "
-    "short, which lets a model do a layer better than the bound, and small models have rotary positions.",
+    "short, which lets a model do a layer better than the bound.",
     scales={
         "smoke": Scale("30 s", LAPTOP | {"depths": [2], "training": {"steps": 5}, "examples": 64, "judged": False}),
         "laptop": Scale("7 min", LAPTOP),

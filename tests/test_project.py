@@ -1,5 +1,6 @@
 """The project as a whole: its import, its docs, its pins and its make targets."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -44,3 +45,19 @@ def test_every_result_has_a_make_target_and_all_scales():
     for name, experiment in catalogue().items():
         assert f"make {name}\n" in listed
         assert list(experiment.scales) == ["smoke", "laptop", "paper"]
+
+
+def test_the_api_page_lists_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    packages = [f"attnlab.{path.parent.name}" for path in ROOT.glob("src/attnlab/*/__init__.py")]
+    for package in set(packages) - {"attnlab.cli"}:
+        assert [name for name in importlib.import_module(package).__all__ if f"`{name}`" not in page] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)$", target.read_text(), re.M) if anchor else []
+            assert target.exists()
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
