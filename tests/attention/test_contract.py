@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attnlab.attention import Anna, ExactMatch, Hardmax, Kernel, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Kernel, Linear, Softmax
 
-KERNELS = [Softmax(), Hardmax(), Anna(tables=2, hashes=5), ExactMatch()]
+KERNELS = [Softmax(), Hardmax(), Anna(tables=2, hashes=5), ExactMatch(), Linear("relu")]
 # Each kernel takes another route to the same numbers on long inputs.
 SHORT, LONG = 65, 1100
 

@@ -64,14 +64,14 @@ def _sums(q: Coded, k: Coded, v: Array, causal: bool) -> Totals:
         for _ in range(IN_PLACE):
             k_bucket = jnp.where(own == index, keys, k_bucket)
             following = jnp.full(keys, keys, jnp.int32).at[k_bucket].min(index, mode="drop")
-            own = _take(following, k_bucket, keys)
-            picks.append(_take(following, q_bucket, keys))
+            own = take(following, k_bucket, keys)
+            picks.append(take(following, q_bucket, keys))
         if causal:
             picks = [jnp.where(pick <= index, pick, keys) for pick in picks]
         return picks[:-1], jnp.where(picks[-1] < keys, q_bucket, keys), k_bucket
 
     picks, q_buckets, k_buckets = jax.lax.map(sort_out, (*q, *k))
-    sums = functools.reduce(jnp.add, (_take(v, row, 0) for pick in picks for row in pick))
+    sums = functools.reduce(jnp.add, (take(v, row, 0) for pick in picks for row in pick))
     counts = functools.reduce(jnp.add, ((pick < keys).sum(0).astype(v.dtype) for pick in picks))
 
     def add_table(totals: Totals, buckets: tuple[Array, Array]) -> tuple[Totals, None]:
@@ -86,7 +86,7 @@ def _add_through_table(totals: Totals, q_bucket: Array, k_bucket: Array, v: Arra
 
     def values(at: Array) -> Array:
         """The values at these positions, each with a 1 to count it by."""
-        return jnp.pad(_take(v, at, 0), ((0, 0), (0, 1)), constant_values=1)
+        return jnp.pad(take(v, at, 0), ((0, 0), (0, 1)), constant_values=1)
 
     def write(table: Array, at: Array, bucket: Array) -> Array:
         # Summing within the chunk first keeps a bucket of a million keys accurate.
@@ -99,7 +99,7 @@ def _add_through_table(totals: Totals, q_bucket: Array, k_bucket: Array, v: Arra
         return sums.at[at].add(found[:, :-1], mode="drop"), counts.at[at].add(found[:, -1], mode="drop")
 
     def read(totals: Totals, before: Array, chunk: Array) -> Totals:
-        return credit(totals, chunk[0], _take(table, chunk[1], 0))
+        return credit(totals, chunk[0], take(table, chunk[1], 0))
 
     def both(state: tuple[Totals, Array], before: Array, chunk: Array) -> tuple[Totals, Array]:
         # Writing the chunk before, ahead of the read, lets XLA update the table in place.
@@ -107,7 +107,7 @@ def _add_through_table(totals: Totals, q_bucket: Array, k_bucket: Array, v: Arra
         at, written, wanted = chunk
         hits = jnp.tril((wanted[:, None] == written) & (written < keys))
         within = weighted_sum(hits.astype(v.dtype), values(at), "highest")
-        return credit(state[0], at, _take(table, wanted, 0) + within), table
+        return credit(state[0], at, take(table, wanted, 0) + within), table
 
     table = jnp.zeros((keys, v.shape[1] + 1), v.dtype)
     if causal:
@@ -137,6 +137,6 @@ def _by_chunk(buckets: list[Array], none: int, step: Callable[[State, Array, Arr
     return jax.lax.fori_loop(jnp.int32(0), -(-rank[-1] // size), body, state)
 
 
-def _take(x: Array, at: Array, default: int) -> Array:
+def take(x: Array, at: Array, default: int) -> Array:
     """`x[at]`, with `default` past the end."""
     return x.at[at].get(mode="fill", fill_value=default, wrap_negative_indices=False)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attnlab import _checks
+from attnlab.attention import straight_through
 from attnlab.attention.buckets import Coded, bucket_sums
 from attnlab.attention.codes import draw_planes, float_codes, sign_codes
 from attnlab.attention.kernel import (
@@ -52,19 +53,25 @@ class HashedKernel(CheckedKernel):
     ) -> Outputs:
         q, k = jax.lax.stop_gradient((wide(q), wide(k)))
         v = v.swapaxes(1, 2)
-
-        def by_bucket(q: Coded, k: Coded) -> tuple[Array, Array]:
-            if key_mask is not None:
-                k = Coded(k.codes, k.live & key_mask[:, None, None])
-            return jax.vmap(jax.vmap(lambda *head: bucket_sums(*head, causal)))(q, k, v)
-
-        if q.shape[1] * k.shape[1] <= DENSE_PAIRS:
+        if _is_short(q, k):
             allowed = visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask)
             hits = jnp.where(allowed, self._over_tables(_collisions, q, k, rng), 0)
             sums, counts = weighted_sum(hits.astype(v.dtype), v, "highest"), hits.sum(-1).astype(v.dtype)
         else:
-            sums, counts = self._over_tables(by_bucket, q, k, rng)
+            sums, counts = self._by_bucket(bucket_sums, q, k, (v,), causal, key_mask, rng)
         return (sums / jnp.maximum(jax.lax.stop_gradient(counts), 1)[..., None]).swapaxes(1, 2)
+
+    def _by_bucket(
+        self, f: Any, q: Queries, k: Keys, arrays: Any, causal: bool, key_mask: KeyMask | None, rng: Array | None
+    ) -> Any:
+        """The sum over the tables of `f(coded queries, coded keys, *arrays, causal)`, for each sequence and head."""
+
+        def group(q: Coded, k: Coded) -> Any:
+            if key_mask is not None:
+                k = Coded(k.codes, k.live & key_mask[:, None, None])
+            return jax.vmap(jax.vmap(lambda *head: f(*head, causal)))(q, k, *arrays)
+
+        return self._over_tables(group, q, k, rng)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +80,15 @@ class Anna(HashedKernel):
 
     Each of `tables` hash tables is keyed by `hashes` signs, so two vectors at angle t share a table's
     bucket with probability `(1 - t/pi) ** hashes`. The planes come from `rng`, or else from `seed`.
+
+    Values get their exact gradient. Queries and keys get that of the attention whose weights are those
+    probabilities, with `damping` more collisions in each row's denominator. `damping` changes no output.
     """
 
     tables: int = 8
     hashes: int = 24
     seed: int = 0
+    damping: float = dataclasses.field(default=4.0, repr=False)
 
     def __post_init__(self) -> None:
         _checks.settle(
@@ -85,6 +96,7 @@ class Anna(HashedKernel):
             tables=_checks.whole("tables", self.tables),
             hashes=_checks.whole("hashes", self.hashes, 1, MAX_HASHES),
             seed=_checks.whole("seed", self.seed, 0, 2**32 - 1),
+            damping=0.0 if self.damping == 0 else _checks.positive("damping", self.damping),
         )
 
     def collision_chance(self, angle: Any) -> Any:
@@ -121,7 +133,12 @@ class Anna(HashedKernel):
     def _attend(
         self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
     ) -> Outputs:
-        return jnp.where(_meets_no_angle(q, k, causal), jnp.nan, super()._attend(q, k, v, causal, key_mask, rng))
+        out, q, k = super()._attend(q, k, v, causal, key_mask, rng), wide(q), wide(k)
+        if _is_short(q, k):
+            out = straight_through.over_all_pairs(self, causal, out, q, k, v, key_mask)
+        else:
+            out = straight_through.over_collisions(self, causal, out, q, k, v, key_mask, rng)
+        return jnp.where(_meets_no_angle(q, k, causal), jnp.nan, out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +155,10 @@ class ExactMatch(HashedKernel):
         if self.grid is not None:
             q, k = jnp.round(q / self.grid), jnp.round(k / self.grid)
         return f(Coded(*float_codes(q)), Coded(*float_codes(k)))
+
+
+def _is_short(q: Queries, k: Keys) -> bool:
+    return q.shape[1] * k.shape[1] <= DENSE_PAIRS
 
 
 def _collisions(q: Coded, k: Coded) -> Array:
