@@ -13,6 +13,7 @@ VARIANTS = {
     "hardmax": {"attention": Hardmax()},
     "start token": {"attention": Softmax(scale=0.01), "start_token": True},
     "exact match": {"attention": ExactMatch(), "digits": 3},
+    "anna": {"attention": Anna(1, 128), "digits": 2},
 }
 variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
@@ -74,6 +75,10 @@ def test_depth(hops):
     assert sum(x.size for x in model.weights().values()) < 2**19
 
 
+def test_too_few_hashes_give_wrong_answers():
+    assert errors(khop(4, 40, 3, Anna(1, 4)), nasty(40), 3) > 0
+
+
 def test_the_pointer_can_be_read_by_name():
     strings = nasty(30)
     trace = khop(4, 30, 4, ExactMatch()).trace(strings)
@@ -85,10 +90,9 @@ def test_the_pointer_can_be_read_by_name():
     ("message", "arguments"),
     [
         ("hops must be", {"hops": -1}),
-        ("no k-hop construction", {"attention": Anna()}),
         ("no k-hop construction", {"attention": Softmax(cosine=True)}),
         ("scale above zero", {"attention": Softmax(scale=0)}),
-        ("needs its MLPs", {"attention": ExactMatch(), "start_token": True}),
+        ("need their MLPs", {"attention": ExactMatch(), "start_token": True}),
         ("grid", {"attention": ExactMatch(grid=2)}),
         ("digits belongs", {"digits": 2}),
         ("up to 256", {"length": 257, "dtype": "bfloat16"}),

@@ -15,10 +15,10 @@ from attnlab.results.experiment import SCALES
 
 
 def catalogue() -> dict[str, results.Experiment]:
-    """The `EXPERIMENT` of each file in experiments/, by name."""
+    """The `EXPERIMENT` of each file in experiments/, by name. Files that start with _ are helpers."""
     package = importlib.import_module("attnlab.experiments")
     modules = sorted(module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."))
-    found = [importlib.import_module(module).EXPERIMENT for module in modules]
+    found = [importlib.import_module(module).EXPERIMENT for module in modules if "._" not in module]
     return {experiment.name: experiment for experiment in found}
 
 

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from attnlab import _checks
-from attnlab.attention import ExactMatch, Hardmax, Kernel, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Kernel, Softmax
 from attnlab.constructions.affine import Affine
 from attnlab.constructions.builder import Builder
+from attnlab.constructions.hopping_codes import by_codes, signs
 from attnlab.model import Digits, Transformer
 
 # The score between the best key and the next. Under softmax the next keeps exp(-32) = 1e-14 of the weight.
@@ -37,6 +38,8 @@ def khop(
       no MLP, and each string must be led by the token `letters`, which `length` does not count.
     - `ExactMatch()`: `digits + 2 + floor(log2 k)` layers, of width about `digits * length ** (1 / digits)`,
       in linear time. By default there is one digit for every five bits of the length, and four at most.
+    - `Anna(...)`: the same on +-1 codes of n = log2(2 * letters * length) signs or so. It is right unless two different
+      codes collide, which a pair does in a table with chance `(1 - arccos(1 - 2/n) / pi) ** hashes` at most.
 
     It is exact while the dtype holds its scores and positions exactly, and refuses a length past that: in
     float32, 2**18 under softmax and 2**24 under exact match.
@@ -45,15 +48,22 @@ def khop(
     hops = _checks.whole("hops", hops, 0, 2**31 - 1)
     _checks.flag("start_token", start_token)
     attention = Softmax() if attention is None else attention
-    if isinstance(attention, ExactMatch):
+    if isinstance(attention, ExactMatch | Anna):
         if start_token:
-            raise ValueError("the ExactMatch construction needs its MLPs: leave start_token out, or use Softmax()")
-        return _by_digits(letters, length, hops, attention, digits, dtype)
+            raise ValueError("the hashed constructions need their MLPs: leave start_token out, or use Softmax()")
+        digits = (
+            min(4, max(1, -(-(length - 1).bit_length() // 5))) if digits is None else _checks.whole("digits", digits)
+        )
+        if isinstance(attention, ExactMatch):
+            return _by_digits(letters, length, hops, attention, digits, dtype)
+        builder = Builder(letters, length, attention, dtype=dtype)
+        _require_exact(builder, length, _exact_bits(builder.dtype) - 2)
+        return by_codes(builder, letters, length, hops, digits)
     if digits is not None:
-        raise ValueError("digits belongs to the ExactMatch construction: leave it out")
+        raise ValueError("digits belongs to the ExactMatch and Anna constructions: leave it out")
     if isinstance(attention, Hardmax) or (isinstance(attention, Softmax) and not attention.cosine):
         return _by_scores(letters, length + start_token, hops, attention, start_token, dtype)
-    raise ValueError(f"there is no k-hop construction for {attention!r}: use Softmax(), Hardmax() or ExactMatch()")
+    raise ValueError(f"there is no k-hop construction for {attention!r}: use Softmax, Hardmax, ExactMatch or Anna")
 
 
 def _by_scores(letters: int, length: int, hops: int, kernel: Kernel, start_token: bool, dtype: Any) -> Transformer:
@@ -67,16 +77,13 @@ def _by_scores(letters: int, length: int, hops: int, kernel: Kernel, start_token
     size = 8 * width * (length + (2 + doublings) * 8 * (letters + bits))
     _checks.fits_in_memory("this construction", size, "use ExactMatch(), whose width does not grow with the letters")
 
-    def code(index: np.ndarray) -> np.ndarray:
-        return 2 * (index[:, None] >> np.arange(bits) & 1) - 1
-
     # The last coordinate of a letter is "no answer", which the start token stands for.
     letter = builder.tokens("letter", np.eye(letters + start_token, letters + 1))
     if hops == 0:
         return builder.build(letter)
     index = np.arange(length)
-    position = builder.positions("position", code(index))
-    before = builder.positions("position before", code(np.maximum(index - 1, 0)))
+    position = builder.positions("position", signs(index, bits))
+    before = builder.positions("position before", signs(np.maximum(index - 1, 0), bits))
     # Position 0 beats every key that does not match, and no key that does. It is its own pointer.
     recency = builder.positions("recency", np.where(index == 0, length, index))
 
@@ -108,13 +115,11 @@ def _by_scores(letters: int, length: int, hops: int, kernel: Kernel, start_token
     return builder.build(sum(weight * answer for weight, answer in zip(weights, answers, strict=True)))
 
 
-def _by_digits(letters: int, length: int, hops: int, kernel: ExactMatch, digits: int | None, dtype: Any) -> Transformer:
+def _by_digits(letters: int, length: int, hops: int, kernel: ExactMatch, digits: int, dtype: Any) -> Transformer:
     """Everything is a whole number, and 0 is "none". The latest matching key is found digit by digit."""
     if kernel.grid is not None and not 1e-6 <= kernel.grid <= 1:
         raise ValueError(f"the keys are whole numbers: use no grid, or one from 1e-6 to 1, not {kernel.grid}")
-    if digits is None:
-        digits = min(4, max(1, -(-(length - 1).bit_length() // 5)))
-    base = max(2, int(length ** (1 / _checks.whole("digits", digits))))
+    base = max(2, int(length ** (1 / digits)))
     part = Digits(base + (base**digits < length))
     base, digits = part.base, part.count(length)
     builder = Builder(letters, length, kernel, digits=part, dtype=dtype)

@@ -51,7 +51,7 @@ class Config:
     Attributes:
         vocab: The number of tokens, or of coordinates in a real-valued input.
         outputs: The number of logits at each position.
-        length: The number of positions. Only `Learned` and `Digits` positions refuse a longer input.
+        length: The number of positions. `Learned`, `Digits` and `Shares` refuse a longer input.
         width: The size of the stream.
         head_dim: The size of a head's queries and keys; by default `width // heads`.
         value_dim: The size of a head's values; by default `head_dim`.

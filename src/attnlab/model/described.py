@@ -3,15 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from attnlab.attention import Anna, ExactMatch, Hardmax, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Linear, Softmax
 from attnlab.model.config import Config
-from attnlab.model.positions import Digits, Learned, Offset, Rotary
+from attnlab.model.positions import Digits, Learned, Offset, Rotary, Shares
+from attnlab.model.readouts import Polynomial, Rational, ReluNetwork
 
-BUILT_IN = (Anna, Config, Digits, ExactMatch, Hardmax, Learned, Offset, Rotary, Softmax)
+BUILT_IN: list[type] = [Config, Anna, ExactMatch, Hardmax, Linear, Softmax, Digits, Learned, Offset, Rotary, Shares]
+BUILT_IN += [Polynomial, Rational, ReluNetwork]
+
+Class = TypeVar("Class", bound=type)
+
+
+def built_in(kind: Class) -> Class:
+    """Let files use a class from one of attnlab's later packages, which this one cannot import."""
+    BUILT_IN.append(kind)
+    return kind
 
 
 def describe(value: Any) -> Any:

@@ -43,23 +43,29 @@ class Layer(nnx.Module):
             rng = jax.random.key(self.seed)
         rng = None if rng is None else jax.random.fold_in(rng, number)
         how = {"causal": self.causal, "key_mask": key_mask, "rng": rng}
+        q, k, v = self.project(x, positions)
+        return self.finish(x, self.attention(q, k, v, **how)), self.attention.weights(q, k, **how) if maps else None
 
+    def project(self, x: Stream, positions: Any) -> tuple[Array, Array, Array]:
+        """The queries, keys and values."""
         y = x if self.attention_norm is None else self.attention_norm(x)
         q, k = self.query(y), self.key(y)
         if hasattr(positions, "rotate"):
             index = jnp.arange(x.shape[1])
             q, k = positions.rotate(q, index), positions.rotate(k, index)
-        attended = self.output(self.attention(q, k, self.value(y), **how)).astype(x.dtype)
-        weights = self.attention.weights(q, k, **how) if maps else None
+        return q, k, self.value(y)
 
+    def finish(self, x: Stream, heads: Array) -> Stream:
+        """The new stream, from the old one and the heads' outputs."""
+        attended = self.output(heads).astype(x.dtype)
         if self.tokenwise is not None:
-            return self.tokenwise(x, attended).astype(x.dtype), weights
+            return self.tokenwise(x, attended).astype(x.dtype)
         x = x + attended if self.residual else attended
         if self.mlp_in is not None and self.mlp_out is not None:
             y = x if self.mlp_norm is None else self.mlp_norm(x)
             y = self.mlp_out(ACTIVATIONS[self.activation](self.mlp_in(y))).astype(x.dtype)
             x = x + y if self.residual else y
-        return x, weights
+        return x
 
 
 def linear(

@@ -1,7 +1,7 @@
 """Parts for the `positions` slot. A token's position is its index, whatever the key mask says."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +65,19 @@ class Rotary:
 
 
 @dataclasses.dataclass(frozen=True)
+class Shares:
+    """A linear map of four features of position i of n, counted from 1: i/n, 1/n, [i is even] and [i = 1]/n.
+
+    n is the input's length with its padding, so appending a token moves every position.
+    """
+
+    FEATURES: ClassVar[int] = 4
+
+    def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
+        return _Shares(random_table((self.FEATURES, config.width), config, rngs), config.length)
+
+
+@dataclasses.dataclass(frozen=True)
 class Offset:
     """Adds one vector at every position, with `rotary` if given. A program keeps its target's biases here."""
 
@@ -104,6 +117,16 @@ class _DigitTables(nnx.Module):
         base = self.table.shape[1]
         first, *rest = (rows[index // base**place % base] for place, rows in enumerate(self.table[...]))
         return sum(rest, first)
+
+
+class _Shares(nnx.Module):
+    def __init__(self, table: Array, limit: int) -> None:
+        self.table = nnx.Param(table)
+        self.limit = limit
+
+    def embed(self, index: Int[Array, " length"]) -> Float[Array, "length width"]:
+        times_n = jnp.stack([index + 1, jnp.ones_like(index), index % 2 * len(index), index == 0], 1)
+        return times_n.astype(self.table.dtype) / len(index) @ self.table[...]
 
 
 class _Rotation(nnx.Module):

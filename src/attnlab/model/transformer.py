@@ -164,10 +164,13 @@ def _forward(
 
 
 def _through_layers(step: Any, x: Array, layers: list[Layer]) -> tuple[Array, list[Any]]:
-    """Apply `step` for each layer. Many small layers of one shape become a scan, which compiles only one."""
+    """Apply `step` for each layer. Many layers of one shape become a scan, which compiles only one.
+
+    The scan copies their weights, so it is for small layers, and for those with a part, which can be slow to compile.
+    """
     shapes = [jax.tree.flatten(jax.tree.map(jax.typeof, layer)) for layer in layers]
     small = sum(leaf.size for leaf in jax.tree.leaves(layers)) < 2**19
-    if len(layers) > 4 and small and all(shape == shapes[0] for shape in shapes):
+    if len(layers) > 4 and (small or layers[0].tokenwise is not None) and all(shape == shapes[0] for shape in shapes):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
         x, kept = jax.lax.scan(step, x, (jnp.arange(len(layers)), stacked))
         return x, [jax.tree.map(lambda each, at=number: each[at], kept) for number in range(len(layers))]

@@ -89,10 +89,11 @@ def machine() -> dict[str, Any]:
 
 
 def _sources(experiment: Experiment) -> list[str]:
-    """The code that a cell's value depends on: the library, and the experiment's own file."""
+    """What a cell's value depends on: the library, the experiment's file, and helpers such as `_x.py` beside it."""
     paths = sorted(Path(__file__).parents[1].rglob("*.py"))
     function = inspect.unwrap(getattr(experiment.run, "func", experiment.run))
     own = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
     # Code with no file, as in a notebook, may have changed unseen, so its cells are never reused.
     texts = [own.read_text("utf-8", "replace") if own.is_file() else os.urandom(8).hex()]
-    return texts + [path.read_text("utf-8") for path in paths]
+    paths += sorted(own.parent.glob("_*.py")) if own.is_file() else []
+    return texts + [path.read_text("utf-8", "replace") for path in paths]

@@ -17,6 +17,9 @@ from attnlab.tasks import Batch, Task
 from attnlab.training import losses, optimizers, products
 from attnlab.training.settings import Settings
 
+# On a CPU a batch is halved until its stream has this many numbers, so that a step's arrays stay in the cache.
+CACHED = 2**17
+
 
 class State(NamedTuple):
     """All that changes. Randomness is a function of the seed and the step, so it needs no state."""
@@ -50,6 +53,12 @@ class Trainer:
                 f"a batch of {self.size} does not split into {settings.accumulate} part(s) on {count} device(s): "
                 "change batch_size, accumulate or devices"
             )
+        self.parts = settings.accumulate
+        if jax.default_backend() == "cpu":
+            while self.size % (2 * self.parts * count) == 0 and (
+                self.size // (self.parts * count) * task.length * model.config.width > CACHED
+            ):
+                self.parts *= 2
         self.mesh = Mesh(np.array(jax.devices()[:count]), "batch")
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.advance = jax.jit(self._advance, donate_argnums=0, out_shardings=self.everywhere)
@@ -83,7 +92,7 @@ class Trainer:
         return jax.tree.map(lambda x: x[None], run(*jax.tree.map(lambda x: x[0], (state, fixed))))
 
     def _step(self, fixed: Fixed, step: Array, state: State) -> State:
-        parts, batch = self.settings.accumulate, self._batch(fixed, step)
+        parts, batch = self.parts, self._batch(fixed, step)
         rng = jax.random.fold_in(losses.stream(fixed.seed, losses.KERNELS), step)
         scored = jnp.maximum(jnp.count_nonzero(batch.mask), 1).astype(state.loss.dtype)
         split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attnlab.attention import Anna, ExactMatch, Hardmax, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Linear, Softmax
 from attnlab.model import Config, Part, Rotary, Transformer
 from attnlab.model.positions import Offset
 
@@ -52,8 +52,14 @@ def require_fit(target: Transformer, machine: Config) -> None:
         raise ValueError("target and machine must have the same Rotary positions and head_dim, or neither any")
     if hasattr(target.positions, "rotate") and not isinstance(config.positions, Rotary | Offset):
         raise ValueError(f"{config.positions} turns queries and keys in a way that no machine does: use Rotary")
+    if config.qk_dim != machine.qk_dim and any(isinstance(k, Linear) for k in kernels(config)):
+        raise ValueError("padding with zeros changes the features of Linear: use a machine with the target's head_dim")
     biased = any(name.endswith(".bias") and x.any() for name, x in target.weights().items())
-    if biased and not config.residual and any(isinstance(k, Anna | ExactMatch) for k in kernels(config)):
+    if (
+        biased
+        and not config.residual
+        and any(isinstance(k, Anna | ExactMatch) or k == Linear("relu") for k in kernels(config))
+    ):
         raise ValueError(
             "without a residual path, a query that matches nothing loses the constant that carries the biases: "
             "use bias=False or residual=True"

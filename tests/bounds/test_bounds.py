@@ -1,0 +1,140 @@
+import itertools
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from attnlab import Config, Transformer, bounds, constructions
+from attnlab.attention import Hardmax, Softmax
+from attnlab.model import Polynomial, Rational, ReluNetwork, Rotary
+
+
+def drawn(seed=0, scale=1.0, **changes):
+    """A random model of the class."""
+    fields = dict(vocab=2, outputs=2, length=7, width=3, layers=1, heads=2, head_dim=2, readout=Polynomial(3))
+    config = Config(**fields | dict(residual=False, norm=False, mlp_width=0) | changes)
+    model, rng = Transformer(config, rngs=nnx.Rngs(0)), np.random.default_rng(seed)
+    weights = {name: rng.standard_normal(x.shape) for name, x in model.weights().items()}
+    weights["layers.0.query.kernel"] *= 0
+    weights["layers.0.key.kernel"] *= scale
+    return model.with_weights(weights)
+
+
+def margins(model, strings, labels):
+    logits = np.asarray(model(strings))[:, -1]
+    return (logits @ [-1, 1] if logits.shape[1] == 2 else logits[:, 0]) * (2 * labels - 1)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"positions": None, "length": 64},
+        {"positions": Rotary(), "attention": Softmax(3, cosine=True), "causal": False},
+        {"readout": None, "outputs": 1, "heads": 3},
+        {"readout": Rational(1), "heads": 3},
+        {"readout": Polynomial(5), "length": 12},
+        {"readout": Polynomial(5), "length": 12, "scale": 3000},
+    ],
+    ids=str,
+)
+def test_the_certificate_is_about_the_model_as_it_runs(changes, x64):
+    model = drawn(**changes)
+    found = bounds.parity_certificate(model)
+    real = margins(model, found.inputs, found.inputs.sum(1) % 2)
+    np.testing.assert_allclose(found.margins, real, rtol=1e-6)
+    assert found.residual < 1e-12 and found.weights.min() >= 0 and found.weights.sum() == pytest.approx(1)
+    assert abs(found.weights @ real) < 1e-6 * (found.weights @ abs(real))
+    assert found.wrong_as_run
+    assert margins(model, found.counterexample[None], found.counterexample.sum() % 2) < 0
+
+
+def test_a_model_that_is_right_but_for_one_count_is_caught_there():
+    model = constructions.symmetric([0, 1, 0, 1, 0, 1, 1], 1, 5)
+    assert bounds.parity_certificate(model).counterexample.tolist() == [1] * 6
+
+
+def test_a_symmetric_certificate_with_positions(x64):
+    values = np.array([0, 0, 1, 1, 1, 0, 1, 1])
+    model = drawn(heads=1, readout=Polynomial(2))
+    found = bounds.symmetric_certificate(model, values)
+    real = margins(model, found.inputs, values[found.inputs.sum(1)])
+    assert abs(found.weights @ real) < 1e-9 * (found.weights @ abs(real))
+
+
+@pytest.mark.parametrize(
+    ("message", "make"),
+    [
+        ("residual path", lambda: drawn(residual=True)),
+        ("norms", lambda: drawn(norm=True)),
+        ("MLP", lambda: drawn(mlp_width=2)),
+        ("one layer", lambda: drawn(layers=2)),
+        ("not Softmax", lambda: drawn(attention=Hardmax())),
+        ("read-out is not", lambda: drawn(readout=ReluNetwork())),
+        ("query reads", lambda: drawn().with_weights({"layers.0.query.kernel": np.ones((3, 2, 2))})),
+        ("not finite", lambda: drawn(scale=np.nan)),
+        ("heads . degree = 6 is not below", lambda: drawn(length=6)),
+        ("2 . heads . degree = 8", lambda: drawn(readout=Rational(2))),
+        ("GiB", lambda: drawn(length=41, readout=Polynomial(20))),
+    ],
+)
+def test_certificates_refuse(message, make):
+    with pytest.raises(ValueError, match=message):
+        bounds.parity_certificate(make())
+
+
+@pytest.mark.parametrize(("heads", "degree", "positions"), [(2, 2, True), (2, 3, False), (1, 4, False), (1, 5, False)])
+def test_the_linear_program_finds_the_frontier(heads, degree, positions, x64):
+    model = drawn(heads=heads, length=5, **({} if positions else {"positions": None}))
+    found, strings = bounds.best_readout(model, lambda x: x.sum(1) % 2, degree), bounds.bit_strings(5)
+    assert found.exists == (heads * degree >= 5)
+    if found.exists:
+        assert (margins(found.model, strings, strings.sum(1) % 2) > 0).all()
+    else:  # under the weights, the classes have the same mean of every monomial
+        terms = Polynomial(degree).monomials(np.asarray(model.trace(strings).streams[0][:, -1]))
+        assert np.abs(found.weights * (strings.sum(1) % 2 * 2 - 1) @ terms).max() < 1e-9 * np.abs(terms).max()
+
+
+def test_the_linear_program_on_a_function_that_is_not_symmetric():
+    first_bit = bounds.bit_strings(3)[:, 0]
+    assert not bounds.best_readout(drawn(positions=None), first_bit, 6).exists
+    assert bounds.best_readout(drawn(), first_bit, 3).exists
+    with pytest.raises(ValueError, match="truth table"):
+        bounds.best_readout(drawn(), [0, 1, 1], 1)
+
+
+def test_a_zigzag_meets_the_margin_bound_and_a_polynomial_stays_under_it():
+    model = drawn(length=4, width=1, heads=1, head_dim=1, positions=None, readout=ReluNetwork(4))
+    zigzag = {name: 0 * x for name, x in model.weights().items()} | {
+        "embedding": [[0], [4]],
+        "layers.0.value.kernel": [[[1]]],
+        "layers.0.output.kernel": [[[1]]],
+        "readout.hidden.kernel": [[1] * 4],
+        "readout.hidden.bias": [0, -1, -2, -3],
+        "readout.output.kernel": np.outer([2, -4, 4, -4], [0, 1]),
+        "readout.output.bias": [0, -1],
+    }
+    assert bounds.parity_margin(model.with_weights(zigzag)) == pytest.approx(1 / 8, rel=1e-3)
+    assert 0 < bounds.parity_margin(constructions.parity(4, 1, 4)) < 1 / 16
+    assert bounds.parity_margin(model) < 0
+
+
+def test_the_minmax_test_agrees_with_brute_force():
+    lists, exact = np.array(list(itertools.product(range(4), repeat=4))), constructions.minmax_thresholds(4, 4)
+    truth, verdicts = np.hstack([f(lists, 1)[:, None] >= np.arange(1, 4) for f in (np.min, np.max)]), []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        model = exact.with_weights({name: x * rng.uniform(0.87, 1.15, x.shape) for name, x in exact.weights().items()})
+        wrong = lists[((np.asarray(model(lists))[:, -1] > 0) != truth).any(1)].tolist()
+        found = bounds.minmax_counterexample(model, thresholds=True)
+        assert not wrong if found is None else found.tolist() in wrong
+        verdicts.append(found is None)
+    assert 0 < sum(verdicts) < 40
+
+
+def test_one_numeric_head_is_off_by_a_quarter_of_the_range():
+    model = drawn(vocab=9, heads=1, positions=None, readout=None)
+    found = bounds.minmax_counterexample(model)
+    assert np.abs(model(found[None])[0, -1] - np.array([found.min(), found.max()])).max() >= 2
+    with pytest.raises(ValueError, match="2 heads"):
+        bounds.minmax_counterexample(constructions.minmax(4, 4))
