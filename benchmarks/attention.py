@@ -103,6 +103,6 @@ EXPERIMENT = results.Experiment(
     claim="At a recall of 0.9, ANNA is far faster than softmax on long inputs, and linear in the length.",
     paper="",
     differs="The ANNA paper has no timings and no causal form.",
-    scales={"laptop": results.Scale("5 min", {"lengths": [4**power for power in range(5, 11)]})},
+    scales={"laptop": results.Scale("6 min", {"lengths": [4**power for power in range(5, 11)]})},
     run=compare,
 )

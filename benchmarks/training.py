@@ -135,6 +135,6 @@ EXPERIMENT = results.Experiment(
     claim="A training step is no slower than PyTorch's, eager or compiled.",
     paper="",
     differs="The k-hop paper's model, without dropout.",
-    scales={"laptop": results.Scale("4 min", {"steps": 80, "turns": 3})},
+    scales={"laptop": results.Scale("8 min", {"steps": 80, "turns": 3})},
     run=compare,
 )

@@ -39,7 +39,7 @@ def grid(run: Run, rows: list[dict[str, Any]], note: str) -> dict[tuple[int, int
         np.reshape([row[name] for row in rows], (len(rows), len(s.tables), -1)).T for name in ("error", "keys_attended")
     )
     labels = [[f"{np.median(e):.4f}\n{e.min():.3f}-{e.max():.3f}" for e in row] for row in errors]
-    heat_map(left, np.median(errors, -1) / rows[0]["baseline"][0], s.tables, s.hashes, labels)
+    heat_map(left, np.minimum(np.median(errors, -1) / rows[0]["baseline"][0], 1), s.tables, s.hashes, labels)
     heat_map(right, shares.mean(-1), s.tables, s.hashes, "{:.0%}")
     left.set_title(
         f"Error: median and range of {len(rows)} seeds\n{note}; a trivial guess has {rows[0]['baseline'][0]:.2f}"

@@ -3,8 +3,10 @@
 import itertools
 from typing import Any
 
+import numpy as np
+
 from attnlab import tasks, training
-from attnlab.attention import Softmax
+from attnlab.attention import Anna, Softmax
 from attnlab.results import Experiment, Run, Scale
 
 from . import _hashed
@@ -16,19 +18,22 @@ def measure(run: Run, seed: int) -> dict[str, Any]:
     sizes = {"width": s.width, "layers": 2, "heads": 1, "mlp_width": s.width}
     model = _hashed.trained(task, seed, sizes | {"attention": Softmax(2, cosine=True)}, s.training)
     softmax = training.evaluate(model, task, s.examples, seed).error
-    return {
-        "softmax_error": softmax,
-        **_hashed.scores(run, model, task, list(itertools.product(s.tables, s.hashes)), seed),
-    }
+    grid = _hashed.scores(run, model, task, list(itertools.product(s.tables, s.hashes)), seed)
+    # The paper's figure is that of its best size. The best size here is scored again, on other data.
+    best = np.argmin(grid["error"])
+    chosen = model.with_attention(Anna(grid["tables"][best], grid["hashes"][best], run.seed))
+    held_out = training.evaluate(chosen, task, s.examples, seed + 2**31).error
+    return {"softmax_error": softmax, "best_size_error": held_out, **grid}
 
 
 def main(run: Run) -> None:
     s = run.settings
     rows = run.sweep(measure, [{"seed": seed} for seed in run.seeds(s.seeds)], parallel=True)
-    errors, (few, *_, many) = _hashed.grid(run, rows, "the paper has about 0.1"), s.tables
-    statement = f"Median error with {many} tables of 6 hashes, beside the paper's 0.1"
-    run.claim(statement, errors[many, 6], "<=", 0.1, "paper", judged=s.judged)
-    run.claim(f"The same with {few} tables", errors[few, 6], ">", 0.1, "control", judged=s.judged)
+    errors = _hashed.grid(run, rows, "the paper has about 0.1")
+    statement = "Median error at each seed's best size, on other data, beside the paper's 0.1"
+    run.claim(statement, np.median([row["best_size_error"] for row in rows]), "<=", 0.1, "paper", judged=s.judged)
+    few = np.min([errors[s.tables[0], hashes] for hashes in s.hashes])
+    run.claim(f"The least median error with {s.tables[0]} tables", few, ">", 0.1, "control", judged=s.judged)
 
 
 LAPTOP = {
@@ -51,7 +56,7 @@ EXPERIMENT = Experiment(
     "and 400,000.",
     scales={
         "smoke": Scale("15 s", LAPTOP | SMOKE),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("3 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | PAPER_SCALE),
     },
     run=main,

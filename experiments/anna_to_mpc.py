@@ -34,18 +34,15 @@ def main(run: Run) -> None:
     sizes = run.settings.machines
     rows = run.sweep(measure, [{"machines": n, "case": case} for n in sizes[::-1] for case in CASES], parallel=True)
     own = {case: [row for row in rows[::-1] if row["case"] == case] for case in CASES}
-    run.claim(
-        "The largest difference to the kernel, in float32", max(r["difference"] for r in rows), "<", 1e-4, "paper"
-    )
+    difference, several = np.max([row["difference"] for row in rows]), len(sizes) > 1
+    run.claim("The largest difference to the kernel, in float32", difference, "<", 1e-4, "paper")
     growth = max(np.ptp([row["rounds"] for row in each]) for each in own.values())
-    run.claim(f"Change in the rounds from {sizes[0]:,} to {sizes[-1]:,} machines", growth, "==", 0, "paper")
-    run.claim(
-        "The largest load over the limit, which is O(N^(1/2))",
-        max(r["load"] / r["limit"] for r in rows),
-        "<=",
-        1,
-        "paper",
-    )
+    statement = f"Change in the rounds from {sizes[0]:,} to {sizes[-1]:,} machines"
+    run.claim(statement, growth, "==", 0, "paper", judged=several)
+    # The interpreter has already refused any load over the protocol's limit.
+    loads = np.max([[row["load"] for row in each] for each in own.values()], 0)
+    slope = np.log(loads[-1] / loads[0]) / np.log(sizes[-1] / sizes[0]) if several else None
+    run.claim("Exponent of the largest load in N", slope, "<=", 2 / LEVELS, "paper", judged=several)
     other = min(row["difference_to_other_planes"] for row in rows if row["difference_to_other_planes"] is not None)
     run.claim("The least difference to a kernel with other planes", other, ">", 1e-4, "control")
 
@@ -70,7 +67,7 @@ EXPERIMENT = Experiment(
     differs="There are two machines for each token, and the sort is by radix. The causal form is this project's.",
     scales={
         "smoke": Scale("20 s", {"machines": [16]}),
-        "laptop": Scale("1 min", {"machines": [16, 256, 4096, 65536]}),
+        "laptop": Scale("2 min", {"machines": [16, 256, 4096, 65536]}),
         "paper": Scale("not timed", {"machines": [16, 256, 4096, 65536]}),
     },
     run=main,

@@ -61,7 +61,7 @@ EXPERIMENT = Experiment(
     differs="Keys are +-1 codes, attention is causal, and one table is enough, since equal codes always collide.",
     scales={
         "smoke": Scale("15 s", {"length": 16, "hops": 2, "trials": 20, "hashes": [4, 64]}),
-        "laptop": Scale("1 min", LAPTOP),
+        "laptop": Scale("30 s", LAPTOP),
         "paper": Scale("not timed", LAPTOP | {"length": 1024, "hops": 128, "hashes": [16, 32, 48, 64, 80, 96, 128]}),
     },
     run=main,

@@ -91,7 +91,7 @@ EXPERIMENT = Experiment(
     "short, which lets a model do a layer better than the bound.",
     scales={
         "smoke": Scale("30 s", LAPTOP | {"depths": [2], "training": {"steps": 5}, "examples": 64, "judged": False}),
-        "laptop": Scale("7 min", LAPTOP),
+        "laptop": Scale("6 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | PAPER_SCALE),
     },
     run=main,

@@ -43,10 +43,10 @@ def main(run: Run) -> None:
     with jax.enable_x64():
         rows = run.sweep(measure, cells, parallel=True)
     for kind, own in (("trained", rows[: len(s.trained)]), ("random", rows[len(s.trained) :])):
-        worst = max(max(row["difference"]) for row in own)
+        worst = np.max([row["difference"] for row in own])
         run.claim(f"The largest difference in the logits, {kind} models, float64", worst, "<", 1e-9, "paper")
     run.claim("The most layers added", max(row["extra_layers"] for row in rows), "<=", 1, "paper")
-    least = min(min(row["difference_to_softmax"]) for row in rows)
+    least = np.min([row["difference_to_softmax"] for row in rows])
     run.claim("The least difference to the same weights under softmax", least, ">", 1e-9, "control")
 
     (axes,) = run.figure(1, 2.1)
@@ -66,7 +66,7 @@ EXPERIMENT = Experiment(
     differs="The paper goes through MPC. Here one head with a constant key takes the sum, causal too.",
     scales={
         "smoke": Scale("20 s", {"features": ["elu"], "layers": [1], "trained": [["Dyck", "elu"]], "steps": 2}),
-        "laptop": Scale("1 min", LAPTOP),
+        "laptop": Scale("2 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | {"layers": [1, 4, 12], "steps": 20_000}),
     },
     run=main,

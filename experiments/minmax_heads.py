@@ -38,11 +38,22 @@ def precision(run: Run, values: int, heads: int, dim: int) -> dict[str, Any]:
             return bool(error(rounded(model, bits), worst_lists(length, values)).max() < 0.5)
         return bounds.minmax_counterexample(rounded(model, bits), thresholds=True) is None
 
-    return {"least_bits": next((bits for bits in range(1, 1000) if right(bits)), None)}
+    def mostly_right(bits: int) -> bool:
+        lists = run.rng(values).integers(0, values, (1024, length))
+        if heads == 2:
+            return bool((error(rounded(model, bits), lists) < 0.5).mean() >= 0.9)
+        reached = np.asarray(tasks.minmax_labels(lists))[..., None] >= np.arange(1, values)
+        return bool(
+            ((bounds.last_logits(rounded(model, bits), lists) > 0) == reached.reshape(1024, -1)).all(1).mean() >= 0.9
+        )
+
+    tests = {"least_bits": right, "least_bits_for_90%_of_uniform_lists": mostly_right}
+    return {name: next(filter(test, range(1, 1000)), None) for name, test in tests.items()}
 
 
 def numeric(run: Run, values: int, heads: int, dim: int) -> dict[str, Any]:
-    length, seeds = run.settings.length, run.seeds()
+    # Two heads often start out after the same extreme and stay there, so the search needs restarts.
+    length, seeds = run.settings.length, run.seeds(8 if heads == 2 else 3)
     sizes = {"vocab": values, "length": length, "heads": heads, "width": dim, "value_dim": dim // heads}
     how = {"trainable": bounds.TRAINABLE, "seed": seeds[0], "eval_every": 0, "log_every": 1000, **run.settings.training}
     models = training.train([bounds.random_model(seed, **sizes) for seed in seeds], tasks.MinMax(length, values), **how)
@@ -58,28 +69,39 @@ def main(run: Run) -> None:
     s, shapes = run.settings, [(2, 2), *((1, dim) for dim in run.settings.dims)]
     with jax.enable_x64():
         cells = [{"values": m, "heads": h, "dim": d} for (h, d), m in itertools.product(shapes, s.values)]
-        bits = np.reshape([row["least_bits"] for row in run.sweep(precision, cells, parallel=True)], (len(shapes), -1))
-    cells = [{"values": m, "heads": h, "dim": s.dims[-1]} for h in (1, 2) for m in s.values]
-    rows, values, bits = run.sweep(numeric, cells, parallel=True), np.array(s.values), bits.astype(float)
-    worst, usual = (np.reshape([row[name] for row in rows], (2, len(values), -1)) for name in list(rows[0])[-2:])
+        built = run.sweep(precision, cells, parallel=True)
+    bits, fewer = (
+        np.array([row[name] for row in built], float).reshape(len(shapes), -1) for name in list(built[0])[-2:]
+    )
+    cells = [
+        {"values": m, "heads": h, "dim": d} for h, d in ((1, s.dims[-1]), (2, s.dims[-1]), (1, 2)) for m in s.values
+    ]
+    rows, values = run.sweep(numeric, cells, parallel=True), np.array(s.values)
+    best, most, usual = (
+        np.reshape([pick(row[name]) for row in rows], (3, -1))
+        for pick, name in ((np.min, "worst_error"), (np.max, "worst_error"), (np.min, "median_error_on_uniform_lists"))
+    )
 
     statement = "Shown for these weights: bits past log2(range) that two heads in 2 dimensions need"
     run.claim(statement, (bits[0] - np.ceil(np.log2(values))).max(), "<=", 0, "paper")
     statement = "Shown for these weights: one head's dimension x bits, over the range, at its least"
     run.claim(statement, (bits[1:] * np.array(s.dims)[:, None] / values).min(), ">=", 1, "paper")
     statement = "Proved for all weights: one numeric head is off by (range - 1) / 4. Trained error over that"
-    run.claim(statement, (worst[0].min(1) / ((values - 1) / 4)).min(), ">=", 1, "control")
+    run.claim(statement, (best[::2] / ((values - 1) / 4)).min(), ">=", 1, "control")
+    statement = "Shown for these weights: the same for two trained heads, the best seed at its worst range"
+    run.claim(statement, (best[1] / ((values - 1) / 4)).max(), "<", 1, "extension", judged=len(values) > 1)
 
     left, right = run.figure(2)
-    for (heads, dim), row in zip(shapes, bits, strict=True):
-        left.loglog(values, row, label=f"{'two heads' if heads == 2 else 'one head, thresholds'}, dim {dim}")
-    left.set(ylabel="fixed-point bits to be right on all lists", title="Built")
+    for (heads, dim), row, usually in zip(shapes, bits, fewer, strict=True):
+        (line,) = left.loglog(values, row, label=f"{'two heads' if heads == 2 else 'one head, thresholds'}, dim {dim}")
+        left.plot(values, usually, ":", marker="", color=line.get_color())
+    left.set(ylabel="fixed-point bits", title="Built: right on all lists (dotted: 90% of uniform ones)")
     for number, name in enumerate(("one head", "two heads")):
-        for errors, style, lists in ((worst, "-", "worst list"), (usual, ":", "median uniform list")):
-            right.loglog(values, np.median(errors[number], 1), style, color=f"C{number}", label=f"{name}, {lists}")
-            right.fill_between(values, errors[number].min(1), errors[number].max(1), color=f"C{number}", alpha=0.15)
+        for errors, style, lists in ((best, "-", "worst list"), (usual, ":", "median uniform list")):
+            right.loglog(values, errors[number], style, color=f"C{number}", label=f"{name}, {lists}")
+        right.fill_between(values, best[number], most[number], color=f"C{number}", alpha=0.15)
     right.plot(values, (values - 1) / 4, "--", color="0.4", marker="", label="bound for one head")
-    right.set(ylabel="error", title=f"Trained to give the numbers, dim {s.dims[-1]}")
+    right.set(ylabel="error: best seed, and range", title=f"Trained to give the numbers, dim {s.dims[-1]}")
     for axes in (left, right):
         axes.set_xticks(values, map(str, values))
         axes.set_xticks([], minor=True)
@@ -91,7 +113,7 @@ LAPTOP = {
     "length": 16,
     "values": [4, 8, 16, 32],
     "dims": [2, 4, 16],
-    "training": {"steps": 4000, "learning_rate": 0.03},
+    "training": {"steps": 3000, "learning_rate": 0.03},
 }
 EXPERIMENT = Experiment(
     name="minmax-heads",
@@ -101,7 +123,7 @@ EXPERIMENT = Experiment(
     "as the fixed-point bits of the values at which the complete test passes; the arithmetic is float64.",
     scales={
         "smoke": Scale("15 s", {"length": 4, "values": [4], "dims": [2], "training": {"steps": 5}}),
-        "laptop": Scale("1 min", LAPTOP),
+        "laptop": Scale("3 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | {"length": 64, "values": [8, 16, 32, 64, 128], "dims": [2, 8, 64]}),
     },
     run=main,

@@ -36,12 +36,12 @@ def measure(run: Run, protocol: str, inputs: int, kernel: str) -> dict[str, Any]
     program, x, answer = job(protocol, inputs, run.rng(protocol, inputs))
     execution, model = mpc.interpret(program, x), mpc.to_transformer(program, KERNELS[kernel])
     outputs, config = np.asarray(model(x[None]))[0, :, 0], model.config
-    deaf = model.with_weights({name: 0 * w for name, w in model.weights().items() if name == "layers.2.output.kernel"})
+    deaf = model.with_weights({name: 0 * w for name, w in model.weights().items() if ".output." in name})
     return {
         **{"rounds": execution.rounds, "layers": config.layers, "width": config.width, "heads": config.heads},
         "unlike_interpreter": (outputs != execution.outputs).sum(),
         "wrong": (outputs != answer).sum(),
-        "wrong_without_a_layer": (np.asarray(deaf(x[None]))[0, :, 0] != answer).sum() if inputs <= 256 else None,
+        "wrong_without_attention": (np.asarray(deaf(x[None]))[0, :, 0] != answer).sum() if inputs <= 256 else None,
     }
 
 
@@ -61,17 +61,20 @@ def main(run: Run) -> None:
         slope = max(np.log(each[-1][size] / each[-2][size]) for each in own.values()) / np.log(largest / s.inputs[-2])
         statement = f"Exponent of the {size} in N, at the largest sizes (linear is 1)"
         run.claim(statement, slope, "<", 1, "paper", judged=largest >= 4096)
-    least = min(row["wrong_without_a_layer"] for row in rows if row["wrong_without_a_layer"] is not None)
-    run.claim("Wrong outputs when the first round's messages are cut off", least, ">", 0, "control")
+    least = min(row["wrong_without_attention"] for row in rows if row["wrong_without_attention"] is not None)
+    run.claim("The fewest wrong outputs when attention is cut off", least, ">", 0, "control")
 
     depth, width = run.figure(2)
     for name, each in own.items():
         depth.loglog([row["rounds"] for row in each], [row["layers"] for row in each], label=name)
         width.loglog(s.inputs, [row["width"] for row in each], label=name)
+    rounds = np.sort([row["rounds"] for row in rows])
+    depth.plot(rounds, 2 * rounds + 2, "--", color="0.4", marker="", zorder=1, label="2 R + 2")
+    depth.legend()
     ends = np.array(s.inputs)[[0, -1]]
     width.plot(ends, ends, "--", color="0.4", marker="", label="N")
     width.set_xscale("log", base=2)
-    depth.set(xlabel="rounds", ylabel="layers", title=f"{sum(row['wrong'] for row in everything)} wrong outputs")
+    depth.set(xlabel="rounds R", ylabel="layers", title=f"{sum(row['wrong'] for row in everything)} wrong outputs")
     width.set(xlabel="inputs N", ylabel="width", title="Each machine talks to N^(1/4) others")
     width.legend()
 

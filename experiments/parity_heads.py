@@ -30,7 +30,7 @@ def cell(run: Run, bits: int, heads: int, degree: int) -> dict[str, Any]:
     found = [bounds.parity_certificate(model) for model in models]
     return {
         "readout_exists": exists,
-        "residual": max(c.residual for c in found),
+        "residual": np.max([c.residual for c in found]),
         "escaped": sum(not c.wrong_as_run for c in found),
     }
 
@@ -55,7 +55,7 @@ def main(run: Run) -> None:
     run.claim(f"Shown for these weights: wrong inputs at H D >= n, among all, to {most} bits", wrong, "==", 0, "paper")
     wrong = sum(row["wrong_counts"] for row in far)
     run.claim(f"The same in exact arithmetic, to {s.exact_bits[-1]} bits", wrong, "==", 0, "paper")
-    residual = max(row["residual"] for row in below)
+    residual = np.max([row["residual"] for row in below])
     run.claim(
         "Proved for all weights at H D < n: the certificate's sum on random models", residual, "<", 1e-12, "paper"
     )

@@ -17,8 +17,12 @@ def measure(run: Run, bits: int, heads: int, degree: int) -> dict[str, Any]:
     how = {"trainable": bounds.TRAINABLE, "seed": seeds[0], "eval_every": 0, "log_every": 1000}
     trained = training.train(models, task, **how, **run.settings.training)
     accuracy = [(bounds.last_logits(model, strings).argmax(1) == strings.sum(1) % 2).mean() for model in trained]
-    caught = [bounds.parity_certificate(model).wrong_as_run for model in trained if heads * degree < bits]
-    return {"seed": list(seeds), "accuracy": accuracy, "certificate_input_wrong": caught}
+    caught = [bounds.parity_certificate(model) for model in trained if heads * degree < bits]
+    return {
+        "seed": list(seeds),
+        "accuracy": accuracy,
+        "certified": [c.wrong_as_run and c.residual < 1e-12 for c in caught],
+    }
 
 
 def main(run: Run) -> None:
@@ -28,8 +32,8 @@ def main(run: Run) -> None:
     below = [row for row in rows if row["heads"] * row["degree"] < row["bits"]]
     best = max(max(row["accuracy"]) for row in below)
     run.claim("Proved for all weights at H D < n: the best trained accuracy there", best, "<", 1, "control")
-    escaped = sum(not wrong for row in below for wrong in row["certificate_input_wrong"])
-    run.claim("Those trained models that are right on their certificate's input", escaped, "==", 0, "paper")
+    escaped = sum(not held for row in below for held in row["certified"])
+    run.claim("Those trained models whose certificate does not hold", escaped, "==", 0, "paper")
     for bits in s.bits:
         perfect = [r["heads"] * r["degree"] for r in rows if r["bits"] == bits and max(r["accuracy"]) == 1]
         statement = f"Shown for these weights: the least H D at which a seed learns all inputs of {bits} bits"
@@ -55,7 +59,7 @@ EXPERIMENT = Experiment(
     "A cell above the line with no perfect seed is not found by search; the construction shows that it has a solution.",
     scales={
         "smoke": Scale("10 s", {"bits": [2], "side": 1, "seeds": 2, "training": {"steps": 5}, "judged": False}),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("3 min", LAPTOP),
         "paper": Scale(
             "not timed",
             LAPTOP

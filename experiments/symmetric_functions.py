@@ -31,7 +31,7 @@ def measure(run: Run, function: str) -> dict[str, Any]:
         for seed in run.seeds():
             model = bounds.random_model(seed, length=bits, heads=heads, positions=Learned(), readout=Polynomial(degree))
             found = bounds.symmetric_certificate(model, values)
-            escaped += not found.wrong_as_run or found.residual > 1e-12
+            escaped += not (found.wrong_as_run and found.residual < 1e-12)
     head = bounds.random_model(run.seed, length=bits, heads=1)
     least = next((d for d in range(1, bits + 1) if bounds.best_readout(head, truth, d).exists), None)
     return {
@@ -76,7 +76,7 @@ EXPERIMENT = Experiment(
     differs="The weights are float64. Each size is tried as one head and as degree 1.",
     scales={
         "smoke": Scale("15 s", {"bits": 3, "random": 0}),
-        "laptop": Scale("1 min", {"bits": 12, "random": 4}),
+        "laptop": Scale("20 s", {"bits": 12, "random": 4}),
         "paper": Scale("not timed", {"bits": 18, "random": 16}),
     },
     run=main,

@@ -74,7 +74,7 @@ EXPERIMENT = Experiment(
     "the theorem. At laptop scale strings have 23 letters.",
     scales={
         "smoke": Scale("20 s", LAPTOP | SMOKE),
-        "laptop": Scale("8 min", LAPTOP),
+        "laptop": Scale("7 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | PAPER_SCALE),
     },
     run=main,

@@ -31,4 +31,6 @@ def test_bad_feature_maps():
         Linear("tailor")
     with pytest.raises(ValueError, match="only the last axis"):
         Linear(jnp.ravel)(Q, K, K)
+    with pytest.raises(ValueError, match="GiB"):
+        Linear("taylor")(*[jnp.ones((1, 4096, 1, 1024))] * 3)
     assert np.isnan(Linear(jnp.negative)(Q, -Q[:, :1], K[:, :1])[0, 0]).all()

@@ -103,6 +103,20 @@ def test_the_linear_program_on_a_function_that_is_not_symmetric():
         bounds.best_readout(drawn(), [0, 1, 1], 1)
 
 
+def test_a_read_out_that_rounding_would_break_is_not_returned():
+    found = bounds.best_readout(bounds.random_model(0, length=14, heads=1), lambda x: x.sum(1) % 2, 14)
+    assert found.exists and found.model is None
+
+
+def test_a_pole_leaves_no_margin():
+    model = bounds.random_model(0, length=2, heads=1, readout=Rational(1))
+    head = {f"layers.0.{name}.kernel": [[[x]]] for name, x in (("key", 0), ("value", 1), ("output", 1))}
+    ratio = {"embedding": [[-1], [1]], "readout.kernel": [[0, 0.5], [0, -1]], "readout.denominator": [[0.5], [1]]}
+    model, strings = model.with_weights(head | ratio), bounds.bit_strings(2)
+    assert (margins(model, strings, strings.sum(1) % 2) > 0).all()
+    assert bounds.parity_margin(model) == 0
+
+
 def test_a_zigzag_meets_the_margin_bound_and_a_polynomial_stays_under_it():
     model = drawn(length=4, width=1, heads=1, head_dim=1, positions=None, readout=ReluNetwork(4))
     zigzag = {name: 0 * x for name, x in model.weights().items()} | {

@@ -54,6 +54,28 @@ def test_words_past_their_bits_and_false_collisions_are_faults():
     assert np.isnan(mpc.to_transformer(Mail(factor=1), Anna(1, 6))(inputs)).all()
 
 
+@dataclasses.dataclass(frozen=True)
+class Twice(Mail):
+    """A sound round with unsigned addresses, and then one in which the input is the address."""
+
+    def steps(self):
+        sound = mpc.Round(lambda me, x: (me.astype(jnp.uint32)[None], x[None]), lambda me, x, inbox: x)
+        return [sound, mpc.Round(lambda me, x: (x[None], x[None]), sound.receive)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Branching(Mail):
+    def steps(self):
+        return [lambda me, x: x if me else 0]
+
+
+def test_a_fault_has_the_same_round_in_both():
+    inputs = np.arange(1, 21)
+    with pytest.raises(ValueError, match="round 2, machine 19 sends to 20"):
+        mpc.interpret(Twice(), inputs)
+    assert mpc.to_transformer(Twice()).trace(inputs[None], maps=False).read("fault").ravel().tolist() == [0] * 19 + [2]
+
+
 def least_in_component(matrix):
     labels = connected_components(matrix)[1]
     return np.repeat([np.flatnonzero(labels == label)[0] for label in labels], len(matrix))
@@ -74,7 +96,7 @@ CASES = [
     (mpc.PrefixSums(1, 5), STRINGS[:, :1], STRINGS[:, :1]),
     (mpc.Sort(23, 5, levels=3), STRINGS, np.sort(STRINGS)),
     (mpc.Hops(23, 5, hops=5, levels=2), STRINGS, None),
-    (mpc.Components(11), np.reshape(matrices := list(graphs(11)), (6, -1)), list(map(least_in_component, matrices))),
+    (mpc.Components(11), np.triu(matrices := list(graphs(11))).reshape(6, -1), list(map(least_in_component, matrices))),
 ]
 
 
@@ -97,11 +119,11 @@ def test_all_communication_is_attention_and_the_model_is_saved(tmp_path):
         model(STRINGS[:, :9])
 
 
-@pytest.mark.parametrize(("causal", "hashes"), [(False, 3), (True, 34)])
+@pytest.mark.parametrize(("causal", "hashes"), [(False, 3), (True, 128)])
 def test_an_anna_layer_as_a_protocol(causal, hashes):
     q, k = RNG.standard_normal((5, 2, 4), np.float32)[RNG.integers(0, 5, (2, 21))]
     v, mask = RNG.standard_normal((21, 2, 3), np.float32), RNG.random(21) < 0.8
-    layer = mpc.AnnaLayer(Anna(3, hashes, seed=2), 21, 2, 4, 3, causal, levels=2)
+    layer = mpc.AnnaLayer(Anna(3, hashes, seed=2), 21, 2, 4, 3, causal, levels=2 + causal * 4)
     outputs = mpc.interpret(layer, layer.inputs(q, k, v, mask)).outputs[1::2]
     np.testing.assert_allclose(outputs, layer.kernel(q[None], k[None], v[None], causal, mask[None])[0], atol=1e-5)
 
@@ -116,6 +138,11 @@ def test_an_anna_layer_as_a_protocol(causal, hashes):
         ("is a float", lambda: mpc.to_transformer(Mail(factor=0.5))),
         ("bits of precision", lambda: mpc.to_transformer(mpc.PrefixSums(4096, 4096))),
         ("ExactMatch", lambda: mpc.to_transformer(Mail(), Softmax())),
+        ("jnp.where", lambda: mpc.interpret(Branching(), np.zeros(20, int))),
+        ("jnp.where", lambda: mpc.to_transformer(Branching())),
+        ("GiB", lambda: mpc.interpret(mpc.Sort(4096, 4096, levels=1), np.zeros(4096, int))),
+        ("pass Anna to", lambda: mpc.to_transformer(Mail()).with_attention(Anna())),
+        ("frozen dataclass", lambda: mpc.to_transformer(Mail(factor=[1]))),
         ("an instance", lambda: mpc.to_transformer(Mail)),
         ("GiB", lambda: mpc.to_transformer(mpc.Sort(4096, 4096, levels=2))),
     ],

@@ -46,10 +46,13 @@ class Linear(CheckedKernel):
 
     def feature_map(self, x: Array) -> Array:
         """The features of each vector along the last axis, in float32 or wider."""
-        out = (self.features if callable(self.features) else FEATURES[self.features])(wide(x))
+        function = self.features if callable(self.features) else FEATURES[self.features]
+        out = jax.eval_shape(function, wide(x))
         if out.shape[:-1] != x.shape[:-1]:
             raise ValueError(f"a feature map may change only the last axis, not {x.shape} to {out.shape}")
-        return out
+        if out.size > x.size:
+            _checks.fits_in_memory(f"features of shape {out.shape}", out.size * out.dtype.itemsize, "use a smaller dim")
+        return function(wide(x))
 
     def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
         mass = jnp.einsum("bqhf,bkhf->bhqk", self.feature_map(q), self.feature_map(k))

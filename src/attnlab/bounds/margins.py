@@ -5,7 +5,7 @@ import numpy as np
 
 from attnlab import _checks
 from attnlab.bounds.heads import require_class
-from attnlab.model import Transformer
+from attnlab.model import Polynomial, Rational, Transformer
 
 # Attention scores and read-out terms held at a time.
 CHUNK = 2**22
@@ -40,7 +40,7 @@ def parity_margin(model: Transformer, bits: int | None = None) -> float:
 
     It is negative if the model is wrong, and never above `1 / (2 * bits)`: the outputs for the counts lie in order
     between the two values, so two neighbours are a `bits`-th of the way apart or less. The read-out can be any;
-    its slope is measured on a grid along that line.
+    its slope is measured on a grid along that line, so the result is an upper estimate. A pole there gives zero.
     """
     config = model.config
     require_class(
@@ -53,9 +53,12 @@ def parity_margin(model: Transformer, bits: int | None = None) -> float:
     points, logits = np.asarray(trace.streams[0][:, -1], float), np.asarray(trace.logits[:, -1], float)
     margin = (np.diff(logits)[:, 0] * (np.arange(bits + 1) % 2 * 2 - 1)).min()
     line = np.linspace(points[:-1], points[1:], GRID, axis=1).astype(model.dtype)
+    if isinstance(config.readout, Rational):
+        terms = Polynomial(config.readout.degree, config.readout.mixed).monomials(line)
+        if np.ptp(np.sign(terms @ np.asarray(model.weights()["readout.denominator"]))) and margin > 0:
+            return 0.0
     rises = np.abs(np.diff(np.diff(np.asarray(model.readout(jnp.asarray(line)), float))[..., 0]))
     runs = np.linalg.norm(np.diff(line.astype(float), axis=1), axis=-1)
-    scale = np.divide(rises, runs, out=np.zeros_like(runs), where=runs > 0).max() * np.linalg.norm(
-        points[-1] - points[0]
-    )
+    slope = np.divide(rises, runs, out=np.zeros_like(runs), where=runs > 0).max()
+    scale = slope * np.linalg.norm(points[-1] - points[0])
     return float(margin / scale) if 0 < scale < np.inf else 0.0

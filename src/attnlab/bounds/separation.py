@@ -8,7 +8,7 @@ import numpy as np
 
 from attnlab import _checks, _simplex
 from attnlab.bounds.heads import Heads, require_class
-from attnlab.bounds.margins import bit_strings
+from attnlab.bounds.margins import bit_strings, last_logits
 from attnlab.model import Polynomial, Transformer
 
 
@@ -19,8 +19,8 @@ class Separation:
     Attributes:
         exists: Whether some read-out is right on every input.
         margin: The best one's, with the stream's coordinates scaled into [-1, 1] and the coefficients' sizes summing
-            to 1. Zero if there is none. The dtype must resolve it for `model` to be right as it runs.
-        model: The given heads with that read-out, or None.
+            to 1. Zero if there is none.
+        model: The given heads with that read-out, or None if there is none, or if it would be wrong in their dtype.
         weights: One for each row of `bit_strings`, summing to 1. No read-out's weighted margin beats `margin`.
     """
 
@@ -63,4 +63,5 @@ def best_readout(model: Transformer, function: Any, degree: int, *, digits: int 
     kept = {name: x for name, x in model.weights().items() if not name.startswith("readout.")}
     config = dataclasses.replace(config, readout=readout, outputs=2)
     found = Transformer.from_weights(config, kept | {"readout.kernel": kernel}, dtype=model.dtype)
-    return Separation(True, float(margin), found, weights)
+    right = (np.diff(last_logits(found, strings))[:, 0] * (2 * table - 1) > 0).all()
+    return Separation(True, float(margin), found if right else None, weights)

@@ -115,6 +115,9 @@ def parity(bits: int, heads: int, degree: int, *, dtype: Any = None) -> Transfor
 
 def symmetric(values: Sequence[int], heads: int, degree: int, *, dtype: Any = None) -> Transformer:
     """As `parity`, for the function that is `values[number of ones]`. It needs `heads * degree >= threshold_degree`."""
+    changes = threshold_degree(values)
+    if _checks.whole("heads", heads) * _checks.whole("degree", degree) >= changes > 40:
+        raise ValueError(f"a threshold degree of {changes} is past the precision of any dtype: use exact_symmetric")
     return exact_symmetric(values, heads, degree).model(dtype)
 
 
@@ -136,8 +139,8 @@ def exact_symmetric(values: Sequence[int], heads: int, degree: int) -> ExactWeig
     terms = 1 + active * powers
     if bits > MAX_EXACT_BITS if interpolate else bits > MAX_BITS or _simplex.is_too_large(bits + 1, terms):
         raise ValueError(
-            f"a threshold degree of {changes} on {bits} bits is past the precision of any dtype, and too large to "
-            "solve exactly: use fewer bits"
+            f"a threshold degree of {changes} on {bits} bits is too large to solve exactly: use fewer bits, or up "
+            f"to {MAX_EXACT_BITS} with heads * degree >= bits"
         )
     span = 9 * (1 - 1 / active)  # of the keys; by trial, it needs about the least precision
     odds = [Fraction(float(np.float32(math.exp(key)))) for key in np.linspace(-span / 2, span / 2, active)]

@@ -41,7 +41,8 @@ def minmax_thresholds(length: int, values: int, dim: int = 2, *, dtype: Any = No
     For t from 1 to `values - 1`, the outputs are positive where the minimum is t or more, and then likewise
     for the maximum. Half of the coordinates serve each, and share out the thresholds. Within a coordinate
     each step up multiplies the value by at least twice the length, so that the extreme outweighs all other
-    items. The values then take about `2 * values / dim * log2(2 * length)` bits.
+    items. The values then take about `2 * values / dim * log2(2 * length)` bits. On a list longer than
+    `length`, other items can outweigh the extreme.
     """
     if _checks.whole("dim", dim, 2) % 2:
         raise ValueError(f"dim must be even, not {dim}")

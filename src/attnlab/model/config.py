@@ -35,7 +35,8 @@ class Part(Protocol):
       and keys. One of the two is enough. An attribute `limit` refuses longer inputs.
     - `attention`: it is a `Kernel`, with weights of its own.
     - `tokenwise`: `module(stream, attended)` gets the layer's input and the attention's output, and returns
-      the layer's output. The residual sum and any norm are its own business.
+      the layer's output. The residual sum and any norm are its own business. The part may have a
+      `check(config)`, which refuses a config that it does not work in.
     - `readout`: `module(stream)` gives the logits.
     """
 
@@ -106,6 +107,9 @@ class Config:
             self._check_slot(name)
         if self.tokenwise is not None and self.mlp_width:
             raise ValueError("tokenwise takes the place of the MLP: leave mlp_width out")
+        for part in self.tokenwise if isinstance(self.tokenwise, tuple) else (self.tokenwise,):
+            if part is not None and hasattr(part, "check"):
+                part.check(self)
 
     @classmethod
     def for_task(cls, task: Any, **fields: Any) -> "Config":

@@ -127,7 +127,9 @@ class Hops(_OnLine):
 @built_in
 @dataclasses.dataclass(frozen=True)
 class Components:
-    """The input is a symmetric adjacency matrix, row by row. Machine (u, v) ends with u's component's least vertex.
+    """The input is an adjacency matrix, row by row. Machine (u, v) ends with the least vertex in u's component.
+
+    An edge counts in both directions.
 
     In each phase every component joins its least neighbour, which halves their number, and pointer jumping finds
     the new roots (Hirschberg, Chandra and Sarwate). Each of these O(log^2 vertices) operations is a minimum over
@@ -194,7 +196,11 @@ class Components:
         # Two components that chose each other form the only kind of cycle. The lesser becomes the root.
         uncycle = [*least(lambda u, v, m: (jnp.minimum(u, v), (m["u"] == v) & (m["v"] == u))), keep]
         jump = [*least(lambda u, v, m: (m["v"], m["u"] == v)), keep]
-        program: list[Step] = [lambda me, edge: {"edge": edge, "u": me // count, "v": me % count}]
+        program: list[Step] = [
+            lambda me, edge: {"row": edge, "u": me // count, "v": me % count},
+            mirror,
+            lambda me, memory: memory | {"edge": memory["row"] | memory["column"]},
+        ]
         for phase in range(count.bit_length() - 1):
             program += neighbour + hook + uncycle + jump * ((count >> phase) - 1).bit_length()
         return [*program, lambda me, memory: memory["u"]]

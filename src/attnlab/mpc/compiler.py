@@ -26,10 +26,9 @@ def to_transformer(protocol: Protocol, attention: Kernel | None = None, *, dtype
         raise ValueError(f"attention must be ExactMatch(), with no grid, or Anna, not {attention!r}")
     stages(protocol)
     vocab, machines = _checks.whole("the protocol's vocab", getattr(protocol, "vocab", None)), protocol.machines
-    try:
-        hash(protocol)
-    except TypeError:
-        raise ValueError(f"a protocol must be a frozen dataclass of plain values: {protocol!r}") from None
+    # Compiled code is kept by the protocol's value, so that must not change.
+    if not getattr(getattr(protocol, "__dataclass_params__", None), "frozen", False) or not _hashable(protocol):
+        raise ValueError(f"a protocol must be a frozen dataclass of plain values, not {protocol!r}")
     part = Machine(protocol, isinstance(attention, Anna))
     sizes, digits = layout(protocol, part.hashed), Digits()
     order, spans, heads = sizes.program.order, sizes.directions, sizes.heads
@@ -75,3 +74,11 @@ def to_transformer(protocol: Protocol, attention: Kernel | None = None, *, dtype
         weights |= {f"layers.{number}.{name}.kernel": kernel for name, kernel in layer.items()}
         weights[f"layers.{number}.tokenwise.action"] = action
     return Transformer.from_weights(config, weights, directions=spans)
+
+
+def _hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

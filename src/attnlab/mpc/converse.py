@@ -56,7 +56,7 @@ class AnnaLayer:
 
     @property
     def bits(self) -> int:
-        return self.machines.bit_length()
+        return max(self.machines, self._passes).bit_length()
 
     @property
     def _lanes(self) -> int:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from attnlab import _checks
-from attnlab.mpc.protocol import NOBODY, Inbox, Protocol, size, stages, word_limit
+from attnlab.mpc.protocol import NOBODY, Inbox, Protocol, blamed_on, size, stages, word_limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,10 @@ def interpret(protocol: Protocol, inputs: Any) -> Execution:
     compiled = functools.cache(lambda stage: jax.jit(jax.vmap(stage)))
     inbox, load, fan_in = None, 0, 0
     for number, stage in enumerate(program, 1):
-        when = f"in round {number}" if stage.send else "after the last round"
-        try:
+        with blamed_on(stage, number):
+            held, _, words = compiled(stage).eval_shape(me, memory, inbox)
+            needed = size(held) + 2 * protocol.machines * protocol.messages * size(words, 2)
+            _checks.fits_in_memory("all machines together", 4 * needed, "lower messages, or raise levels")
             memory, to, words = jax.device_get(compiled(stage)(me, memory, inbox))
             _require_bounded((memory, words), word_limit(protocol))
             load = max(load, size(memory, 1))
@@ -43,8 +45,6 @@ def interpret(protocol: Protocol, inputs: Any) -> Execution:
                 inbox = _deliver(protocol, to, words)
                 sent, received = int((to != NOBODY).sum(1).max()), int(inbox.filled.sum(1).max())
                 load, fan_in = max(load, max(sent, received) * size(words, 2)), max(fan_in, received)
-        except ValueError as error:
-            raise ValueError(f"{when}, {error}") from error
     return Execution(memory, len(program) - 1, load, fan_in)
 
 
@@ -85,7 +85,6 @@ def _deliver(protocol: Protocol, to: np.ndarray, words: Any) -> Inbox:
     if counts.max() > room:
         raise ValueError(f"machine {counts.argmax()} receives {counts.max()} messages, and has room for {room}")
     slot = np.arange(len(receiver)) - (np.cumsum(counts) - counts)[receiver]
-    _checks.fits_in_memory("the inboxes", 8 * machines * protocol.messages * size(words, 2), "lower messages")
 
     def placed(x: np.ndarray) -> np.ndarray:
         inboxes = np.zeros((machines, protocol.messages, *x.shape[2:]), x.dtype)

@@ -18,6 +18,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from attnlab.attention import Anna
 from attnlab.model import Config, Digits
 from attnlab.model.described import built_in
 from attnlab.mpc.packing import Program
@@ -73,8 +74,10 @@ class Layout:
         words = jnp.round(slots[:, :-1] / jnp.where(filled, slots[:, -1], 1)[:, None]).astype(jnp.int32)
         rows = jnp.where(filled, jnp.cumsum(filled) - 1, len(slots))
         inbox = jnp.zeros((self.protocol.messages, program.words), jnp.int32).at[rows].set(words, mode="drop")
-        memory, to, words, broken = jax.lax.switch(branch, program.branches, me, state["memory"], inbox, filled.sum())
-        state = _flag(state, broken) | {"memory": memory, "to": to, "words": words.ravel(), "round": state["round"] + 1}
+        inputs = me, state["memory"], inbox, filled.sum()
+        memory, to, words, overflow, broken = jax.lax.switch(branch, program.branches, *inputs)
+        state = _flag(_flag(state, overflow) | {"round": state["round"] + 1}, broken)
+        state |= {"memory": memory, "to": to, "words": words.ravel()}
 
         places = self.base ** np.arange(self.digits)
         group = self._addresses(jnp.where(to == NOBODY, -1 - me, to), me // places // self.base)
@@ -124,7 +127,7 @@ class Layout:
 
 def _flag(state: dict[str, Array], broken: Array) -> dict[str, Array]:
     """Keep the first round in which this machine saw a fault."""
-    return state | {"fault": jnp.where(broken & (state["fault"] == 0), jnp.maximum(state["round"], 1), state["fault"])}
+    return state | {"fault": jnp.where(broken & (state["fault"] == 0), state["round"], state["fault"])}
 
 
 layout: Callable[..., Layout] = functools.lru_cache(maxsize=16)(Layout)
@@ -140,6 +143,10 @@ class Machine:
 
     def build(self, config: Config, rngs: nnx.Rngs) -> nnx.Module:
         return _Step(self)
+
+    def check(self, config: Config) -> None:
+        if not self.hashed and any(isinstance(config.at_layer("attention", n), Anna) for n in range(config.layers)):
+            raise ValueError("these addresses are numbers, which no hash tells apart: pass Anna to to_transformer")
 
 
 @built_in

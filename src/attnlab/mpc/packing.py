@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attnlab.mpc.interpreter import capacity
-from attnlab.mpc.protocol import NOBODY, Inbox, Protocol, Stage, size, stages, word_limit
+from attnlab.mpc.protocol import NOBODY, Inbox, Protocol, Stage, blamed_on, size, stages, word_limit
 
 
 class Program:
     """The distinct stages of a protocol, and the largest sizes in any.
 
     Attributes:
-        branches: From `(me, memory, inbox words, inbox count)` to `(memory, to, words, is a limit broken)`.
+        branches: From `(me, memory, inbox words, inbox count)` to `(memory, to, words)`, and two flags: whether
+            the inbox overflowed, and whether the stage broke a limit.
         order: The branch of each stage.
     """
 
@@ -29,10 +30,8 @@ class Program:
         for number, stage in enumerate(stages(protocol), 1):
             leaves, tree = jax.tree.flatten((memory, inbox))
             if (key := (stage, tree, *leaves)) not in seen:
-                try:
+                with blamed_on(stage, number):
                     shapes = jax.eval_shape(stage, word, memory, inbox)
-                except ValueError as error:
-                    raise ValueError(f"in round {number}, {error}") from error
                 if any(jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(shapes)):
                     raise ValueError(f"in round {number}, a word is a float: only whole numbers can be compiled")
                 seen[key] = len(self.branches), shapes
@@ -46,12 +45,12 @@ class Program:
         self.outputs = size(memory)
 
     def _run(self, stage: Stage, held: Any, mail: Any, me: Array, memory: Array, inbox: Array, count: Array) -> Any:
-        protocol, received, broken = self.protocol, None, jnp.bool(False)
+        protocol, received, overflow = self.protocol, None, jnp.bool(False)
         if mail is not None:
             received = Inbox(_unpack(inbox, mail.words), jnp.arange(protocol.messages) < count)
-            broken = count > capacity(protocol, size(mail.words, 1))
+            overflow = count > capacity(protocol, size(mail.words, 1))
         memory, to, words = stage(me, _unpack(memory, held), received)
-        broken |= ((to < NOBODY) | (to >= protocol.machines)).any()
+        broken = ((to < NOBODY) | (to >= protocol.machines)).any()
         for x in jax.tree.leaves((memory, words)):
             x = x.astype(jnp.promote_types(x.dtype, jnp.int32)) if x.dtype.itemsize < 4 else x
             broken |= ((x >= word_limit(protocol)) | (x < 0) & (x + word_limit(protocol) <= 0)).any()
@@ -61,6 +60,7 @@ class Program:
             _pack(memory, (), self.memory),
             jnp.pad(to.astype(jnp.int32), spare, constant_values=NOBODY),
             words,
+            overflow,
             broken,
         )
 

@@ -1,9 +1,10 @@
 """What a massively parallel protocol is, and its local work between two rounds."""
 
+import contextlib
 import dataclasses
 import math
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -100,6 +101,7 @@ class Stage:
                     "send must give a vector of integer addresses, and words with one row for each, "
                     f"not {to.dtype} of shape {to.shape} and {jax.tree.map(jnp.shape, words)}"
                 )
+            to = to.astype(jnp.int32) if to.dtype.kind == "u" else to  # unsigned, -1 would compare as huge
             if len(to) > most_messages or size(words) > most_words:
                 raise ValueError(
                     f"a machine sends {len(to)} messages of {size(words)} words in all, over the protocol's "
@@ -126,6 +128,19 @@ def stages(protocol: Protocol) -> list[Stage]:
         else:
             raise ValueError(f"a step is a Round or a function, not {step!r}")
     return [*found, Stage(receive, tuple(local), None, limits)]
+
+
+@contextlib.contextmanager
+def blamed_on(stage: Stage, number: int) -> Iterator[None]:
+    """Add the round to a refusal, and make one of Python that JAX cannot trace."""
+    when = f"in round {number}" if stage.send else "after the last round"
+    try:
+        yield
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        mend = "use jnp.where for `if`, and jax.numpy for int() and NumPy"
+        raise ValueError(f"{when}, a step needs the value of a traced word: {mend}") from error
+    except ValueError as error:
+        raise ValueError(f"{when}, {error}") from error
 
 
 def word_limit(protocol: Protocol) -> int:
