@@ -56,7 +56,7 @@ def test_two_layers_serve_every_length(tmp_path):
         ("lower bound is its threshold degree, 7", lambda: constructions.parity(7, 2, 3)),
         ("bits of precision and float32 has 24.*enable_x64", lambda: constructions.parity(16, 4, 4)),
         ("past the precision of any dtype", lambda: constructions.parity(1000, 1000, 1)),
-        ("degree must be between", lambda: constructions.parity(4, 4, 0)),
+        ("degree must be at least", lambda: constructions.parity(4, 4, 0)),
         ("0 or 1", lambda: constructions.symmetric([0, 2], 1, 1)),
     ],
 )

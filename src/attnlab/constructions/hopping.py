@@ -57,7 +57,7 @@ def khop(
         if isinstance(attention, ExactMatch):
             return _by_digits(letters, length, hops, attention, digits, dtype)
         builder = Builder(letters, length, attention, dtype=dtype)
-        _require_exact(builder, length, _exact_bits(builder.dtype) - 2)
+        _require_exact(builder, length, _exact_bits(builder.dtype))
         return by_codes(builder, letters, length, hops, digits)
     if digits is not None:
         raise ValueError("digits belongs to the ExactMatch and Anna constructions: leave it out")
