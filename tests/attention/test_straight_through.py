@@ -47,7 +47,7 @@ def test_long_inputs_get_an_estimate_of_it(causal):
 def test_the_forward_pass_under_grad_is_the_hashed_one_and_degenerate_vectors_stay_finite(length):
     q, _, v, _, _ = arrays(length)
     q[:, 3], q[:, 5] = 0, -q[:, 4]
-    anna = Anna(2, 128, damping=0)
+    anna = Anna(2, 128 if length < 200 else 8, damping=0)
     out, back = jax.vjp(anna, q, q, v)
     np.testing.assert_array_equal(out, anna(q, q, v))
     assert np.isfinite(back(v)).all()

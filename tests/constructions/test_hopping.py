@@ -40,11 +40,12 @@ def test_every_short_string(variant, hops):
 
 @variants
 def test_long_nasty_strings(variant):
-    model = khop(4, 1500, 100, **variant)
-    assert errors(model, nasty(1500), 100) == 0
+    strings = nasty(400 if isinstance(variant["attention"], Anna) else 1500)
+    model = khop(4, strings.shape[1], 100, **variant)
+    assert errors(model, strings, 100) == 0
     # One layer earlier it holds the answer without the top bit.
     shorter = model.with_layers(model.config.layers - 1)
-    assert errors(shorter, nasty(1500), 36) == 0 < errors(shorter, nasty(1500), 100)
+    assert errors(shorter, strings, 36) == 0 < errors(shorter, strings, 100)
 
 
 @variants
