@@ -56,7 +56,7 @@ EXPERIMENT = Experiment(
     "and 400,000.",
     scales={
         "smoke": Scale("15 s", LAPTOP | SMOKE),
-        "laptop": Scale("3 min", LAPTOP),
+        "laptop": Scale("4 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | PAPER_SCALE),
     },
     run=main,
