@@ -26,7 +26,9 @@ def job(name: str, size: int, rng: np.random.Generator) -> tuple[Any, np.ndarray
             tasks.khop_labels(x[None], size // 16)[0],
         )
     vertices = math.isqrt(size)
-    edges = rng.random((vertices, vertices)) < 0.75 / vertices
+    # No edge joins two of these groups. On a connected graph, zeros everywhere would be the answer.
+    groups = rng.permutation(vertices) % 3
+    edges = (rng.random((vertices, vertices)) < 3 / vertices) & (groups[:, None] == groups)
     labels = connected_components(edges, directed=False)[1]
     least = np.unique(labels, return_index=True)[1][labels]
     return mpc.Components(vertices), (edges | edges.T).ravel().astype(int), np.repeat(least, vertices)
