@@ -164,13 +164,17 @@ def _is_short(q: Queries, k: Keys) -> bool:
 def _collisions(q: Coded, k: Coded) -> Array:
     """In how many tables each query meets each key: (batch, heads, queries, keys)."""
 
-    def table(t: int) -> Array:
+    def table(t: Any) -> Array:
         a, b, words = q.codes[:, :, t, :, None], k.codes[:, :, t, None], q.codes.shape[4]
         # XLA fuses a few unrolled comparisons into one pass, which it does not do for a reduction.
         same = [a[..., word] == b[..., word] for word in range(words)] if words <= 16 else [(a == b).all(-1)]
         return functools.reduce(jnp.logical_and, same, k.live[:, :, t, None]).astype(jnp.int32)
 
-    return functools.reduce(jnp.add, map(table, range(q.codes.shape[2])))
+    tables = q.codes.shape[2]
+    if q.codes.shape[3] * k.codes.shape[3] <= DENSE_PAIRS:
+        return functools.reduce(jnp.add, map(table, range(tables)))
+    # On long inputs a loop is tens of times faster than the one large pass that XLA makes of the unrolled tables.
+    return jax.lax.fori_loop(0, tables, lambda t, hits: hits + table(t), jnp.zeros_like(jax.eval_shape(table, 0)))
 
 
 def _meets_no_angle(q: Queries, k: Keys, causal: bool) -> Array:
