@@ -107,7 +107,7 @@ EXPERIMENT = Experiment(
     scales={
         "smoke": Scale("10 s", {"length": 64, "trials": 10, "radii": [(10, 9)], "tables": 2048, "hashes": [4]}),
         "laptop": Scale(
-            "1 min",
+            "2 min",
             {
                 "length": 1024,
                 "trials": 100,
