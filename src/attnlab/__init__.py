@@ -1,10 +1,11 @@
 """attnlab: a JAX testbed in which results of transformer theory run."""
 
 from attnlab import attention, bounds, constructions, mpc, results, tasks, training, universal
-from attnlab.model import Config, Transformer, load, load_gpt2, save
+from attnlab.model import Config, Patch, Transformer, load, load_gpt2, plot_attention, save
 
 __all__ = [
     "Config",
+    "Patch",
     "Transformer",
     "attention",
     "bounds",
@@ -12,6 +13,7 @@ __all__ = [
     "load",
     "load_gpt2",
     "mpc",
+    "plot_attention",
     "results",
     "save",
     "tasks",

@@ -41,6 +41,11 @@ def known(what: str, name: Any, choices: Collection[str]) -> None:
         raise ValueError(f"there is no {what} {name!r}: {mend}")
 
 
+def broadcasts(name: str, shape: tuple[int, ...], target: tuple[int, ...], axes: str) -> None:
+    if len(shape) > len(target) or any(a not in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)):
+        raise ValueError(f"{name} of shape {shape} does not broadcast to {axes} = {target}")
+
+
 def settle(instance: Any, **fields: Any) -> None:
     """Store checked values in a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():

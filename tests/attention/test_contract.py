@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attnlab.attention import Anna, ExactMatch, Hardmax, Kernel, Linear, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Kernel, Linear, Race, Softmax, Taylor
 
-KERNELS = [Softmax(), Hardmax(), Anna(tables=2, hashes=5), ExactMatch(), Linear("relu")]
+KERNELS = [Softmax(), Hardmax(), Anna(tables=2, hashes=5), ExactMatch(), Linear("relu"), Linear(Taylor(4)), Race(2, 2)]
 # Each kernel takes another route to the same numbers on long inputs.
 SHORT, LONG = 65, 1100
 
@@ -100,6 +100,36 @@ def test_the_output_has_the_dtype_of_the_values(kernel, dtype, length, tolerance
     out = kernel(q, k, v, causal=True)
     assert out.dtype == dtype
     np.testing.assert_allclose(out.astype(float), mixed(kernel.weights(q, k, True), v.astype(float)), atol=tolerance)
+
+
+@pytest.mark.parametrize("capacity", [24, 64])  # Anna's buckets are found by probing, and by their code
+def test_decoding_gives_the_causal_outputs(kernel, capacity):
+    *whole, mask = arrays(24)
+    whole[1][~mask], whole[2][~mask] = np.nan, np.inf
+
+    @jax.jit
+    def decoded(*whole):
+        def step(cache, at):
+            *token, real = (jax.lax.dynamic_slice_in_dim(x, at, 1, 1) for x in whole)
+            return kernel.decode(cache, *token, at, real, None)[::-1]
+
+        cache = kernel.start_cache(*(x[:, :11] for x in whole[:3]), capacity, whole[3][:, :11], None)
+        return jax.lax.scan(step, cache, jnp.arange(11, 24))[1][:, :, 0].swapaxes(0, 1)
+
+    np.testing.assert_allclose(decoded(*whole, mask), kernel(*whole, True, mask)[:, 11:], atol=2e-5, equal_nan=False)
+
+
+def test_a_bias_is_added_to_the_scores_or_refused(kernel):
+    q, k, v, mask = arrays(LONG)
+    if not isinstance(kernel, Softmax | Hardmax):
+        with pytest.raises(ValueError, match="cannot take a score bias"):
+            kernel(q, k, v, bias=0.0)
+        return
+    # The product of one more coordinate is such a bias.
+    a, b = q[..., :1] * (2 if isinstance(kernel, Softmax) else 1), k[..., 1:2]
+    wider = (Softmax(0.5) if isinstance(kernel, Softmax) else kernel)(*map(np.block, ([q, a], [k, b])), v, True, mask)
+    bias = np.einsum("bqhd,bkhd->bhqk", q[..., :1], b)
+    np.testing.assert_allclose(kernel(q, k, v, True, mask, bias=bias), wider, atol=2e-5)
 
 
 def test_memory_is_linear_and_there_is_no_host_callback(kernel):

@@ -1,8 +1,10 @@
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attnlab.attention import Linear
+from attnlab.attention import Linear, Taylor
 
 Q, K = np.random.default_rng(0).standard_normal((2, 1, 9, 1, 4), np.float32)
 SCORES = Q[0, :, 0] @ K[0, :, 0].T / 2
@@ -32,5 +34,17 @@ def test_bad_feature_maps():
     with pytest.raises(ValueError, match="only the last axis"):
         Linear(jnp.ravel)(Q, K, K)
     with pytest.raises(ValueError, match="GiB"):
-        Linear("taylor")(*[jnp.ones((1, 4096, 1, 1024))] * 3)
+        Linear("taylor")(*[jnp.ones((1, 8, 1, 2048))] * 3)
     assert np.isnan(Linear(jnp.negative)(Q, -Q[:, :1], K[:, :1])[0, 0]).all()
+
+
+@pytest.mark.parametrize("degree", [2, 6])
+def test_taylor_features_multiply_to_the_series(degree, x64):
+    q, k = np.random.default_rng(0).standard_normal((2, 9, 3))
+    taylor, scores = Taylor(degree, scale=0.7), 0.7 * (q * k).sum(-1)
+    series = sum(scores**power / math.factorial(power) for power in range(degree + 1))
+    np.testing.assert_allclose((taylor(q) * taylor(k)).sum(-1), series, rtol=1e-12)
+    assert taylor(q).shape == (9, taylor.rank(3))
+    for message, call in {"must be even": lambda: Taylor(3), "lower the degree": lambda: Taylor(64)(q.T)}.items():
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,13 +1,23 @@
 """Vectors to codes: rows of 32-bit words that are equal just when two vectors share a bucket."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
+from attnlab import _checks
+
 # Rows projected at a time, so that the projections stay in a CPU's cache.
 BLOCK = 2048
+
+
+def planes_of(kernel: Any, x: Array, rng: Array | None) -> Array:
+    """The planes of a kernel with `tables`, `hashes` and a `seed`, for vectors of the shape of `x`."""
+    (heads, dim), sizes = x.shape[2:], (kernel.tables, kernel.hashes)
+    _checks.fits_in_memory(f"the planes of {kernel}", 4 * heads * sizes[0] * sizes[1] * dim, "use fewer tables")
+    return draw_planes(jax.random.key(kernel.seed) if rng is None else rng, heads, dim, *sizes)
 
 
 def draw_planes(rng: Array, heads: int, dim: int, tables: int, hashes: int) -> Float[Array, "heads tables hashes dim"]:

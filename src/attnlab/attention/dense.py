@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,13 @@ from attnlab.attention.kernel import (
     Queries,
     Values,
     Weights,
+    masked,
+    unit,
     visible,
     weighted_sum,
     wide,
+    with_room,
+    written_at,
 )
 
 # Past WHOLE_PAIRS scores a head, queries are taken BLOCK at a time.
@@ -27,23 +32,54 @@ BLOCK = 128
 
 
 class DenseKernel(CheckedKernel):
-    """A kernel given by its weights before they are normalised, whose largest in a row is 1."""
+    """A kernel given by its scores, and by its weights before they are normalised, whose largest in a row is 1.
+
+    Within, a bias is a function from the indexes of some queries to their rows, so that memory stays linear.
+    """
 
     @abc.abstractmethod
-    def _mass(self, q: Queries, k: Keys, allowed: Array) -> Weights: ...
+    def _scores(self, q: Queries, k: Keys) -> Weights: ...
 
-    def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
-        mass = self._mass(wide(q), wide(k), visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask))
+    @abc.abstractmethod
+    def _mass(self, scores: Weights, allowed: Array) -> Weights: ...
+
+    def _biased(self, bias: Any, q: Array, k: Array) -> dict[str, Any]:
+        if bias is None or isinstance(bias, jax.tree_util.Partial):
+            return {"bias": bias}
+        bias, shape = jnp.asarray(bias), (len(q), q.shape[2], q.shape[1], k.shape[1])
+        if not jnp.issubdtype(bias.dtype, jnp.floating):
+            raise ValueError(f"bias must hold floats, which are added to the scores, not {bias.dtype}")
+        _checks.broadcasts("bias", bias.shape, shape, "(batch, heads, queries, keys)")
+        return {"bias": jax.tree_util.Partial(_rows, bias[(None,) * (4 - bias.ndim)])}
+
+    def _rows(self, q: Array, k: Array, positions: Array, causal: bool, key_mask: Any, bias: Any) -> Weights:
+        scores, allowed = self._scores(q, k), visible(positions, k.shape[1], causal, key_mask)
+        if bias is not None:
+            added = bias(positions).astype(scores.dtype)
+            scores, allowed = scores + added, allowed & (added != -jnp.inf)
+        return self._mass(scores, allowed)
+
+    def _weights(
+        self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None, bias: Any = None
+    ) -> Weights:
+        mass = self._rows(wide(q), wide(k), jnp.arange(q.shape[1]), causal, key_mask, bias)
         return mass / _total(mass)
 
     def _attend(
-        self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
+        self,
+        q: Queries,
+        k: Keys,
+        v: Values,
+        causal: bool,
+        key_mask: KeyMask | None,
+        rng: Array | None,
+        bias: Any = None,
     ) -> Outputs:
         batch, queries, heads, dim = q.shape
         q, k, v = wide(q), wide(k), v.swapaxes(1, 2)
 
         def attend(q: Array, positions: Array) -> Array:
-            mass = self._mass(q, k, visible(positions, k.shape[1], causal, key_mask))
+            mass = self._rows(q, k, positions, causal, key_mask, bias)
             return (weighted_sum(mass, v) / _total(mass)).swapaxes(1, 2)
 
         if queries * k.shape[1] <= WHOLE_PAIRS or queries <= BLOCK:
@@ -54,6 +90,15 @@ class DenseKernel(CheckedKernel):
         # The checkpoint keeps the backward pass in linear memory too.
         out = jax.lax.map(lambda block: jax.checkpoint(attend)(*block), (blocks, positions))
         return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[3])[:, :queries]
+
+    def start_cache(self, q: Queries, k: Keys, v: Values, capacity: int, key_mask: Any, rng: Any) -> Any:
+        return with_room((masked(k, key_mask), masked(v, key_mask), key_mask), capacity)
+
+    def decode(
+        self, cache: Any, q: Queries, k: Keys, v: Values, at: Array, key_mask: Any, rng: Any, bias: Any = None
+    ) -> Any:
+        keys, values, real = cache = written_at(cache, (masked(k, key_mask), masked(v, key_mask), key_mask), at)
+        return self._attend(q, keys, wide(values), False, real, rng, bias).astype(v.dtype), cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +123,12 @@ class Softmax(DenseKernel):
             return self.scale
         return 1.0 if self.cosine else dim**-0.5
 
-    def _mass(self, q: Queries, k: Keys, allowed: Array) -> Weights:
+    def _scores(self, q: Queries, k: Keys) -> Weights:
         if self.cosine:
             q, k = unit(q), unit(k)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * self.scale_at(q.shape[3])
+        return jnp.einsum("bqhd,bkhd->bhqk", q, k) * self.scale_at(q.shape[3])
+
+    def _mass(self, scores: Weights, allowed: Array) -> Weights:
         scores = jnp.where(allowed, scores, -jnp.inf)
         any_key = allowed.any(-1, keepdims=True)
         top = jnp.where(any_key, jax.lax.stop_gradient(scores.max(-1, keepdims=True)), 0)
@@ -92,20 +139,19 @@ class Softmax(DenseKernel):
 class Hardmax(DenseKernel):
     """Equal weight on the keys with the highest `q . k`: the limit of `Softmax` as its scale grows."""
 
-    def _mass(self, q: Queries, k: Keys, allowed: Array) -> Weights:
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest")
+    def _scores(self, q: Queries, k: Keys) -> Weights:
+        return jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest")
+
+    def _mass(self, scores: Weights, allowed: Array) -> Weights:
         best = allowed & (scores == jnp.where(allowed, scores, -jnp.inf).max(-1, keepdims=True))
-        return jnp.where((allowed & jnp.isnan(scores)).any(-1, keepdims=True), jnp.nan, best.astype(q.dtype))
+        return jnp.where((allowed & jnp.isnan(scores)).any(-1, keepdims=True), jnp.nan, best.astype(scores.dtype))
+
+
+def _rows(bias: Array, positions: Array) -> Array:
+    return bias.at[:, :, positions].get(mode="clip")
 
 
 def _total(mass: Array) -> Array:
     """Each row's sum, or 1 for a row with no key."""
     total = mass.sum(-1, keepdims=True)
     return jnp.where(total == 0, 1, total)
-
-
-def unit(x: Array) -> Array:
-    """`x` at length 1 along its last axis. Zero stays zero, with a finite gradient."""
-    largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))
-    x = x / jnp.where(largest == 0, 1, largest)  # so that the squares neither overflow nor vanish
-    return x * jax.lax.rsqrt(jnp.where(largest == 0, 1, (x * x).sum(-1, keepdims=True)))

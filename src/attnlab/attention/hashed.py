@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attnlab import _checks
-from attnlab.attention import straight_through
+from attnlab.attention import store, straight_through
 from attnlab.attention.buckets import Coded, bucket_sums
-from attnlab.attention.codes import draw_planes, float_codes, sign_codes
+from attnlab.attention.codes import float_codes, planes_of, sign_codes
 from attnlab.attention.kernel import (
     CheckedKernel,
     KeyMask,
@@ -23,6 +23,7 @@ from attnlab.attention.kernel import (
     Queries,
     Values,
     Weights,
+    masked,
     visible,
     weighted_sum,
     wide,
@@ -38,9 +39,16 @@ GROUP = 8
 class HashedKernel(CheckedKernel):
     """A key's weight is proportional to the number of tables in which its code is the query's."""
 
+    def _planes(self, x: Array, rng: Array | None) -> Any:
+        """Whatever is random about the codes."""
+        return None
+
     @abc.abstractmethod
+    def _coded(self, x: Array, planes: Any) -> Coded: ...
+
     def _over_tables(self, f: Callable[[Coded, Coded], Any], q: Queries, k: Keys, rng: Array | None) -> Any:
         """The sum of `f(coded queries, coded keys)` over groups of tables."""
+        return f(self._coded(q, None), self._coded(k, None))
 
     def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
         q, k = jax.lax.stop_gradient((wide(q), wide(k)))
@@ -73,6 +81,26 @@ class HashedKernel(CheckedKernel):
 
         return self._over_tables(group, q, k, rng)
 
+    def start_cache(self, q: Queries, k: Keys, v: Values, capacity: int, key_mask: Any, rng: Any) -> Any:
+        planes, values = self._planes(q, rng), _by_head(wide(v))
+        coded = self._by_table(k, planes, key_mask)
+        fresh = store.empty(len(values), capacity, coded.codes.shape[-1], getattr(self, "hashes", None), values)
+        return _as_lanes(jax.lax.map(lambda table: store.write(fresh, table, values, 0), coded)), planes
+
+    def decode(self, cache: Any, q: Queries, k: Keys, v: Values, at: Array, key_mask: Any, rng: Any) -> Any:
+        kept, planes = cache
+        keys, queries = self._by_table(k, planes, key_mask), self._by_table(q, planes, None)
+        tables = len(keys.live)
+        kept = store.write(kept, _as_lanes(keys), jnp.tile(_by_head(wide(v)), (tables, 1, 1)), at)
+        sums = store.read(kept, _as_lanes(queries)).reshape(tables, len(q), 1, q.shape[2], -1).sum(0)
+        return (sums[..., :-1] / jnp.maximum(sums[..., -1:], 1)).astype(v.dtype), (kept, planes)
+
+    def _by_table(self, x: Array, planes: Any, key_mask: KeyMask | None) -> Coded:
+        """Codes of shape (tables, batch * heads, length, words)."""
+        codes, live = self._coded(jax.lax.stop_gradient(wide(x)), planes)
+        coded = Coded(codes, live if key_mask is None else live & key_mask[:, None, None])
+        return jax.tree.map(lambda z: z.swapaxes(0, 1), _as_lanes(coded))
+
 
 @dataclasses.dataclass(frozen=True)
 class Anna(HashedKernel):
@@ -103,21 +131,24 @@ class Anna(HashedKernel):
         """The probability that two vectors at `angle` (radians) share one table's bucket."""
         return (1 - angle / math.pi) ** self.hashes
 
+    def _planes(self, x: Array, rng: Array | None) -> Array:
+        return planes_of(self, x, rng)
+
+    def _coded(self, x: Array, planes: Any) -> Coded:
+        codes = sign_codes(x, planes)
+        return Coded(codes, jnp.ones(codes.shape[:-1], bool))
+
     def _over_tables(self, f: Callable[[Coded, Coded], Any], q: Queries, k: Keys, rng: Array | None) -> Any:
         heads, dim = q.shape[2:]
         groups = -(-self.tables // GROUP)
         size = -(-self.tables // groups)
-        _checks.fits_in_memory(f"the planes of {self}", 4 * heads * self.tables * self.hashes * dim, "use fewer tables")
-        rng = jax.random.key(self.seed) if rng is None else rng
-        planes = draw_planes(rng, heads, dim, self.tables, self.hashes)
-        planes = jnp.pad(planes, ((0, 0), (0, groups * size - self.tables), (0, 0), (0, 0)))
+        planes = jnp.pad(self._planes(q, rng), ((0, 0), (0, groups * size - self.tables), (0, 0), (0, 0)))
         planes = planes.reshape(heads, groups, size, self.hashes, dim)
 
         def group(number: Any) -> Any:
             def coded(x: Array) -> Coded:
-                codes = sign_codes(x, planes[:, number])
-                real = number * size + jnp.arange(size) < self.tables
-                return Coded(codes, jnp.broadcast_to(real[:, None], codes.shape[:-1]))
+                codes, live = self._coded(x, planes[:, number])
+                return Coded(codes, live & (number * size + jnp.arange(size) < self.tables)[:, None])
 
             return f(coded(q), coded(k))
 
@@ -140,6 +171,15 @@ class Anna(HashedKernel):
             out = straight_through.over_collisions(self, causal, out, q, k, v, key_mask, rng)
         return jnp.where(_meets_no_angle(q, k, causal), jnp.nan, out)
 
+    def start_cache(self, q: Queries, k: Keys, v: Values, capacity: int, key_mask: Any, rng: Any) -> Any:
+        spoiled = _has_no_angle(masked(k, key_mask)).any(1, keepdims=True)
+        return super().start_cache(q, k, v, capacity, key_mask, rng), spoiled
+
+    def decode(self, cache: Any, q: Queries, k: Keys, v: Values, at: Array, key_mask: Any, rng: Any) -> Any:
+        out, kept = super().decode(cache[0], q, k, v, at, key_mask, rng)
+        spoiled = cache[1] | _has_no_angle(masked(k, key_mask))
+        return jnp.where(spoiled | _has_no_angle(q), jnp.nan, out), (kept, spoiled)
+
 
 @dataclasses.dataclass(frozen=True)
 class ExactMatch(HashedKernel):
@@ -151,10 +191,17 @@ class ExactMatch(HashedKernel):
         if self.grid is not None:
             _checks.settle(self, grid=_checks.positive("grid", self.grid))
 
-    def _over_tables(self, f: Callable[[Coded, Coded], Any], q: Queries, k: Keys, rng: Array | None) -> Any:
-        if self.grid is not None:
-            q, k = jnp.round(q / self.grid), jnp.round(k / self.grid)
-        return f(Coded(*float_codes(q)), Coded(*float_codes(k)))
+    def _coded(self, x: Array, planes: Any) -> Coded:
+        return Coded(*float_codes(x if self.grid is None else jnp.round(x / self.grid)))
+
+
+def _as_lanes(arrays: Any) -> Any:
+    """Join each array's first two axes."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrays)
+
+
+def _by_head(v: Values) -> Array:
+    return _as_lanes(v.swapaxes(1, 2))
 
 
 def _is_short(q: Queries, k: Keys) -> bool:
@@ -177,9 +224,13 @@ def _collisions(q: Coded, k: Coded) -> Array:
     return jax.lax.fori_loop(0, tables, lambda t, hits: hits + table(t), jnp.zeros_like(jax.eval_shape(table, 0)))
 
 
+def _has_no_angle(x: Array) -> Array:
+    return ~jnp.isfinite(wide(x).sum(-1, keepdims=True))
+
+
 def _meets_no_angle(q: Queries, k: Keys, causal: bool) -> Array:
     """The queries that are, or can see, a vector with a NaN or an infinity, which no hash can place."""
-    bad_q, bad_k = (~jnp.isfinite(wide(x).sum(-1, keepdims=True)) for x in (q, k))
+    bad_q, bad_k = _has_no_angle(q), _has_no_angle(k)
     index = jnp.arange(k.shape[1])[:, None, None]
     first = jnp.where(bad_k, index, k.shape[1]).min(1, keepdims=True)
     return bad_q | (first <= index if causal else first < k.shape[1])

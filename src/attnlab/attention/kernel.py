@@ -24,7 +24,12 @@ class Kernel(Protocol):
     """A frozen dataclass that turns queries, keys and values into outputs, with `out == weights @ v`.
 
     Arrays are (batch, length, heads, dim). `key_mask` is (batch, keys), True where a key may be attended
-    to. A query that attends to nothing gives zeros.
+    to. A query that attends to nothing gives zeros. A kernel may also have:
+
+    - an argument `bias` in both methods, which is added to the scores: (batch, heads, queries, keys).
+    - `start_cache(q, k, v, capacity, key_mask, rng)`, which gives arrays that stand for a prompt, and
+      `decode(cache, q, k, v, at, key_mask, rng)`, which gives the output of one more token, at index `at`, and the
+      new arrays. Without them, generation runs the kernel on the whole sequence for each token.
     """
 
     def __call__(
@@ -47,15 +52,22 @@ class CheckedKernel(abc.ABC):
         causal: bool = False,
         key_mask: ArrayLike | None = None,
         rng: Array | None = None,
+        *,
+        bias: Any = None,
     ) -> Array:
-        """The outputs, (batch, queries, heads, value dim), in the dtype of `v`."""
+        """The outputs, (batch, queries, heads, value dim), in the dtype of `v`.
+
+        `bias` is added to the scores, and broadcasts to (batch, heads, queries, keys). A kernel with no scores
+        refuses it.
+        """
         q, k, key_mask = _checked(q, k, causal, key_mask)
+        more = self._biased(bias, q, k)
         v = _floats("v", v)
         if v.shape[:3] != k.shape[:3]:
             raise ValueError(f"v {v.shape} and k {k.shape} must agree in batch, length and heads")
         if not (q.size and k.size and v.size):
             return jnp.zeros(q.shape[:3] + v.shape[3:], v.dtype)
-        return self._compiled_attend(q, k, v, bool(causal), key_mask, as_key(rng))
+        return self._compiled_attend(q, k, v, bool(causal), key_mask, as_key(rng), more)
 
     def weights(
         self,
@@ -64,9 +76,12 @@ class CheckedKernel(abc.ABC):
         causal: bool = False,
         key_mask: ArrayLike | None = None,
         rng: Array | None = None,
+        *,
+        bias: Any = None,
     ) -> Array:
         """The dense (batch, heads, queries, keys) weights, in float32 or wider. Rows sum to 1, or to 0."""
         q, k, key_mask = _checked(q, k, causal, key_mask)
+        more = self._biased(bias, q, k)
         batch, queries, heads, _ = q.shape
         shape = (batch, heads, queries, k.shape[1])
         dtype = jnp.promote_types(q.dtype, jnp.float32)
@@ -74,20 +89,26 @@ class CheckedKernel(abc.ABC):
         _checks.fits_in_memory(f"dense attention weights of shape {shape}", size, "use a shorter input")
         if not size:
             return jnp.zeros(shape, dtype)
-        return self._compiled_weights(q, k, bool(causal), key_mask, as_key(rng))
+        return self._compiled_weights(q, k, bool(causal), key_mask, as_key(rng), more)
+
+    def _biased(self, bias: Any, q: Array, k: Array) -> dict[str, Any]:
+        """The further keywords of the private methods."""
+        if bias is not None:
+            raise no_bias(self)
+        return {}
 
     @functools.partial(jax.jit, static_argnames=("self", "causal"))
     def _compiled_attend(
-        self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
+        self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None, more: Any
     ) -> Outputs:
-        out = self._attend(q, _blank(k, key_mask), wide(_blank(v, key_mask)), causal, key_mask, rng)
+        out = self._attend(q, masked(k, key_mask), wide(masked(v, key_mask)), causal, key_mask, rng, **more)
         return out.astype(v.dtype)
 
     @functools.partial(jax.jit, static_argnames=("self", "causal"))
     def _compiled_weights(
-        self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None
+        self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None, more: Any
     ) -> Weights:
-        return self._weights(q, _blank(k, key_mask), causal, key_mask, rng)
+        return self._weights(q, masked(k, key_mask), causal, key_mask, rng, **more)
 
     @abc.abstractmethod
     def _attend(
@@ -98,9 +119,28 @@ class CheckedKernel(abc.ABC):
     def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights: ...
 
 
+def no_bias(kernel: Any) -> ValueError:
+    return ValueError(f"{kernel} cannot take a score bias, such as Alibi's: use Softmax, Hardmax or other positions")
+
+
 def wide(x: Array) -> Array:
     """`x` in float32 or wider, as scores and sums need."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def unit(x: Array) -> Array:
+    """`x` at length 1 along its last axis. Zero stays zero, with a finite gradient."""
+    largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))
+    x = x / jnp.where(largest == 0, 1, largest)  # so that the squares neither overflow nor vanish
+    return x * jax.lax.rsqrt(jnp.where(largest == 0, 1, (x * x).sum(-1, keepdims=True)))
+
+
+def quotient(sums: Array, total: Array) -> Array:
+    """A row with no weight gives zeros, and one with a negative total NaN."""
+    total = jnp.where(total == 0, 1, total)
+    # The plain quotient's gradient squares the total, which overflows when that is tiny.
+    size = jax.lax.stop_gradient(total)
+    return jnp.where(total < 0, jnp.nan, sums / size * jnp.exp((size - total) / size))
 
 
 def visible(positions: Array, keys: int, causal: bool, key_mask: KeyMask | None) -> Array:
@@ -148,9 +188,19 @@ def as_key(rng: Any) -> Array | None:
     raise ValueError(f"rng must be one key, such as jax.random.key(0), not {rng!r}")
 
 
-def _blank(x: Array, key_mask: KeyMask | None) -> Array:
+def masked(x: Array, key_mask: KeyMask | None) -> Array:
     """Zero the masked rows, so that what they hold reaches neither outputs nor gradients."""
     return x if key_mask is None else jnp.where(key_mask[:, :, None, None], x, 0)
+
+
+def with_room(arrays: Any, capacity: int) -> Any:
+    """Each (batch, length, ...) array, filled up with zeros to `capacity` tokens."""
+    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, capacity - x.shape[1])] + [(0, 0)] * (x.ndim - 2)), arrays)
+
+
+def written_at(arrays: Any, new: Any, at: Array) -> Any:
+    """Each (batch, capacity, ...) array, with its new tokens from the index `at` on."""
+    return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y.astype(x.dtype), at, 1), arrays, new)
 
 
 def _floats(name: str, x: ArrayLike) -> Array:

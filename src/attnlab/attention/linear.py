@@ -1,17 +1,52 @@
-"""Low-rank attention: the weights are products of features, so the keys can be summed first."""
+"""Low-rank attention with a fixed feature map."""
 
 import dataclasses
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from attnlab import _checks
-from attnlab.attention.kernel import CheckedKernel, KeyMask, Keys, Outputs, Queries, Values, Weights, visible, wide
+from attnlab import _checks, _monomials
+from attnlab.attention.features import FeatureKernel
+from attnlab.attention.kernel import wide
 
-CHUNK = 128
+MAX_RANK = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Taylor:
+    """Features for `Linear` whose product is the series of `exp(scale * q . k)`, up to `degree`.
+
+    The default scale is softmax's, `dim ** -0.5`. The degree is even, since only then is the series positive.
+    This is the polynomial method of Alman and Song (arXiv 2302.13214).
+
+    >>> Taylor(4).rank(dim=8)
+    495
+    """
+
+    degree: int = 2
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, degree=_checks.whole("degree", self.degree, 2, 64))
+        if self.degree % 2:
+            raise ValueError(f"degree must be even, or weights can be negative: use {self.degree + 1}")
+        if self.scale is not None:
+            _checks.settle(self, scale=_checks.positive("scale", self.scale))
+
+    def rank(self, dim: int) -> int:
+        """The number of features of a vector with `dim` coordinates."""
+        return math.comb(dim + self.degree, dim)
+
+    def __call__(self, x: Array) -> Array:
+        dim = x.shape[-1]
+        if self.rank(dim) > MAX_RANK:
+            raise ValueError(f"{self} has over {MAX_RANK:,} features at dim {dim}: lower the degree or the dim")
+        terms = _monomials.monomials(x * (self.scale or dim**-0.5) ** 0.5, self.degree)
+        return terms * (_monomials.factorials(dim, self.degree) ** -0.5).astype(x.dtype)
 
 
 def _elu(x: Array) -> Array:
@@ -19,28 +54,22 @@ def _elu(x: Array) -> Array:
     return jnp.where(x > 0, x + 1, jnp.exp(jnp.minimum(x, 0)))
 
 
-def _taylor(x: Array) -> Array:
-    """Features whose product is 1 + s + s^2 / 2, for softmax's score s. That is a half at least."""
-    x = x * x.shape[-1] ** -0.25
-    rows, columns = np.triu_indices(x.shape[-1])
-    squares = x[..., rows] * x[..., columns] * np.where(rows == columns, 0.5**0.5, 1).astype(x.dtype)
-    return jnp.concatenate([jnp.ones_like(x[..., :1]), x, squares], -1)
-
-
-FEATURES: dict[str, Callable[[Array], Array]] = {"elu": _elu, "relu": jax.nn.relu, "taylor": _taylor}
+FEATURES: dict[str, Callable[[Array], Array]] = {"elu": _elu, "relu": jax.nn.relu, "taylor": Taylor(2)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear(CheckedKernel):
+class Linear(FeatureKernel):
     """Weights proportional to `features(q) . features(k)`, in linear time and memory.
 
-    `features` is "elu" (plus one), "relu", "taylor" (exp to second order), or your own function of the last axis,
-    whose products must not be negative. To save a model, make that function a frozen dataclass.
+    `features` is "elu" (plus one), "relu", a `Taylor` ("taylor" is that of degree 2), or your own function of the
+    last axis, whose products must not be negative. To save a model, make that function a frozen dataclass.
     """
 
     features: str | Callable[[Array], Array] = "elu"
 
     def __post_init__(self) -> None:
+        if isinstance(self.features, type):
+            raise ValueError(f"features needs an instance, not the class: write {self.features.__name__}()")
         if not callable(self.features):
             _checks.known("feature map", str(self.features), FEATURES)
 
@@ -54,42 +83,5 @@ class Linear(CheckedKernel):
             _checks.fits_in_memory(f"features of shape {out.shape}", out.size * out.dtype.itemsize, "use a smaller dim")
         return function(wide(x))
 
-    def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
-        mass = jnp.einsum("bqhf,bkhf->bhqk", self.feature_map(q), self.feature_map(k))
-        mass = jnp.where(visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask), mass, 0)
-        return quotient(mass, mass.sum(-1, keepdims=True))
-
-    def _attend(
-        self, q: Queries, k: Keys, v: Values, causal: bool, key_mask: KeyMask | None, rng: Array | None
-    ) -> Outputs:
-        q, k, finite = self.feature_map(q), self.feature_map(k), jnp.isfinite(v)
-        k = k if key_mask is None else jnp.where(key_mask[:, :, None, None], k, 0)
-        # Two more columns sum the weights: of the values that are not finite, and of all.
-        broken = ~finite.all(-1, keepdims=True)
-        v = jnp.concatenate([jnp.where(finite, v, 0), broken, jnp.ones_like(broken)], -1)
-        sums = _causal(q, k, v) if causal else jnp.einsum("bqhf,bhfd->bqhd", q, jnp.einsum("bkhf,bkhd->bhfd", k, v))
-        return jnp.where(sums[..., -2:-1] > 0, jnp.nan, quotient(sums[..., :-2], sums[..., -1:]))
-
-
-def quotient(sums: Array, total: Array) -> Array:
-    """A row with no weight gives zeros, and one with a negative total NaN."""
-    return jnp.where(total < 0, jnp.nan, sums / jnp.where(total == 0, 1, total))
-
-
-def _causal(q: Array, k: Array, v: Array) -> Array:
-    """Densely within a chunk, and through the running sum of `k (x) v` for the chunks before."""
-    batch, length, heads, _ = q.shape
-    size = min(CHUNK, length)
-
-    def chunks(x: Array) -> Array:
-        x = jnp.pad(x, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
-        return x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
-
-    def step(before: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
-        q, k, v = chunk
-        within = jnp.einsum("bhqk,bkhd->bqhd", jnp.tril(jnp.einsum("bqhf,bkhf->bhqk", q, k)), v)
-        return before + jnp.einsum("bkhf,bkhd->bhfd", k, v), within + jnp.einsum("bqhf,bhfd->bqhd", q, before)
-
-    start = jnp.zeros((batch, heads, q.shape[3], v.shape[3]), jnp.result_type(k, v))
-    sums = jax.lax.scan(step, start, (chunks(q), chunks(k), chunks(v)))[1]
-    return sums.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[3])[:, :length]
+    def _features(self, x: Array, planes: Any) -> Array:
+        return self.feature_map(x)

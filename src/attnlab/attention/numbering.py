@@ -27,9 +27,7 @@ def first_keys(
         turn, q_first, k_first = state
 
         def slots(codes: Array, first: Array) -> Array:
-            salts = _mix(turn * codes.shape[1] + jnp.arange(codes.shape[1], dtype=jnp.uint32))
-            picked = _mix(codes ^ salts).sum(-1, dtype=jnp.uint32) >> (32 - slot_bits)
-            return jnp.where(first == OPEN, picked.astype(jnp.int32), 1 << slot_bits)
+            return jnp.where(first == OPEN, slot_of(codes, turn, slot_bits), 1 << slot_bits)
 
         def settle(codes: Array, slot: Array, first: Array) -> Array:
             winner = winners.at[slot].get(mode="clip")
@@ -45,6 +43,12 @@ def first_keys(
     _, q_first, k_first = jax.lax.while_loop(lambda state: (state[2] == OPEN).any(), play, start)
     # A query settles in the same round as the keys with its code, so one that is still open has none.
     return jnp.where(q_first == OPEN, keys, q_first), k_first
+
+
+def slot_of(codes: Array, turn: Array, bits: int) -> Array:
+    """A hash of `bits` bits for each row of words. Each `turn` gives another."""
+    salts = _mix(turn * codes.shape[-1] + jnp.arange(codes.shape[-1], dtype=jnp.uint32))
+    return (_mix(codes ^ salts).sum(-1, dtype=jnp.uint32) >> (32 - bits)).astype(jnp.int32)
 
 
 def _mix(x: Array) -> Array:

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attnlab.attention.buckets import bucket_sums
-from attnlab.attention.dense import unit
-from attnlab.attention.kernel import visible
+from attnlab.attention.kernel import unit, visible
 from attnlab.attention.pairs import pair_sums
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from attnlab import _checks
 from attnlab.attention import Anna, ExactMatch, Kernel, Linear
-from attnlab.attention.linear import quotient
+from attnlab.attention.kernel import quotient
 from attnlab.model import Config, Digits, Learned, Rotary, Transformer, inputs
 from attnlab.model.described import built_in
 from attnlab.model.layer import Layer
@@ -119,6 +119,7 @@ class _Between(nnx.Module):
         self.width, self.heads, self.sums = source.width, source.heads, sums
         self.last, self.next = half(number - 1, False), half(number, True)
         self.rotation = source.positions.build(source, rngs) if isinstance(source.positions, Rotary) else None
+        self.reads_whole_input = self.rotation is not None
 
     def __call__(self, stream: Array, attended: Array) -> Array:
         x, rows = stream[..., : self.width], (*stream.shape[:2], self.heads)
