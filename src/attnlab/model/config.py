@@ -31,13 +31,17 @@ class Part(Protocol):
 
     What the module must do depends on the slot:
 
-    - `positions`: `embed(index)` gives vectors to add to the stream, and `rotate(x, index)` turns queries
-      and keys. One of the two is enough. An attribute `limit` refuses longer inputs.
+    - `positions`: `embed(index)` gives vectors to add to the stream, `rotate(x, index)` turns queries and keys,
+      and `score_bias(queries, keys)` gives (heads, queries, keys) to add to the scores. One of the three is
+      enough. An attribute `limit` refuses greater positions.
     - `attention`: it is a `Kernel`, with weights of its own.
     - `tokenwise`: `module(stream, attended)` gets the layer's input and the attention's output, and returns
       the layer's output. The residual sum and any norm are its own business. The part may have a
       `check(config)`, which refuses a config that it does not work in.
     - `readout`: `module(stream)` gives the logits.
+
+    A module whose result for one token depends on the others, or on how many there are, sets `reads_whole_input`.
+    A cache and position ids are then refused.
     """
 
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:

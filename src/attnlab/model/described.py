@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from attnlab.attention import Anna, ExactMatch, Hardmax, Linear, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Linear, Race, Softmax, Taylor
 from attnlab.model.config import Config
-from attnlab.model.positions import Digits, Learned, Offset, Rotary, Shares
+from attnlab.model.positions import Alibi, Digits, Ids, Learned, Offset, Rotary, Shares
 from attnlab.model.readouts import Polynomial, Rational, ReluNetwork
 
 BUILT_IN: list[type] = [Config, Anna, ExactMatch, Hardmax, Linear, Softmax, Digits, Learned, Offset, Rotary, Shares]
-BUILT_IN += [Polynomial, Rational, ReluNetwork]
+BUILT_IN += [Polynomial, Rational, ReluNetwork, Race, Taylor, Alibi, Ids]
 
 Class = TypeVar("Class", bound=type)
 

@@ -1,13 +1,22 @@
 """Check what is handed to a model: at once where the values are known, else by NaN in the output."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from attnlab.attention.kernel import as_mask
+from attnlab.attention.kernel import as_key, as_mask
+
+
+class Call(NamedTuple):
+    """A model's checked input."""
+
+    tokens: Array
+    key_mask: Array | None = None
+    rng: Array | None = None
+    ids: Array | None = None  # (batch or 1, length)
 
 
 def require_x64(*dtypes: Any) -> None:
@@ -15,7 +24,7 @@ def require_x64(*dtypes: Any) -> None:
         raise ValueError("this model is in float64, which JAX would round: use `with jax.enable_x64():`")
 
 
-def for_model(model: Any, tokens: Any, key_mask: Any) -> tuple[Array, Array | None]:
+def for_model(model: Any, tokens: Any, key_mask: Any, rng: Any = None, ids: Any = None) -> Call:
     require_x64(model.dtype, model.config.compute_dtype)
     vocab, limit = model.config.vocab, getattr(model.positions, "limit", None)
     # Values are checked in NumPy, since JAX would wrap an int64 to 32 bits first.
@@ -27,7 +36,7 @@ def for_model(model: Any, tokens: Any, key_mask: Any) -> tuple[Array, Array | No
             f"the input must be (batch, length) integers or (batch, length, {vocab}) floats, "
             f"not {tokens.dtype} of shape {tokens.shape}"
         )
-    if limit is not None and tokens.shape[1] > limit:
+    if limit is not None and ids is None and not hasattr(model.positions, "position_ids") and tokens.shape[1] > limit:
         raise ValueError(
             f"the input has {tokens.shape[1]} tokens but the model has {limit} positions: "
             "shorten it, or build the model with a greater length"
@@ -41,7 +50,30 @@ def for_model(model: Any, tokens: Any, key_mask: Any) -> tuple[Array, Array | No
             what = f"token {values[row, position]}" if whole else "the vector"
             why = f"outside the vocabulary 0..{vocab - 1}" if whole else "not finite"
             raise ValueError(f"{what} at row {row}, position {position} is {why}; if it is padding, mask it")
-    return jnp.asarray(tokens, None if real else _index_dtype(tokens.dtype)), mask
+    if ids is not None:
+        require_tokenwise(model, "position ids")
+        ids = as_ids(ids, tokens.shape[:2], limit, mask)
+    return Call(jnp.asarray(tokens, None if real else _index_dtype(tokens.dtype)), mask, as_key(rng), ids)
+
+
+def as_ids(ids: Any, shape: tuple[int, ...], limit: int | None, mask: Array | None) -> Array:
+    ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.shape not in (shape, shape[1:], (1, shape[1])):
+        raise ValueError(f"position ids must be integers of shape {shape} or {shape[1:]}, not {ids.dtype} {ids.shape}")
+    if not isinstance(ids, jax.core.Tracer) and not isinstance(mask, jax.core.Tracer):
+        used = np.broadcast_to(ids, shape)[... if mask is None else np.asarray(mask)]
+        if used.size and not 0 <= used.min() <= used.max() < (limit or 2**31):
+            raise ValueError(
+                f"position ids must lie in 0..{(limit or 2**31) - 1}, not {used.min()}..{used.max()}: "
+                "change them, or build the model with a greater length"
+            )
+    return jnp.atleast_2d(jnp.asarray(ids, jnp.int32))
+
+
+def require_tokenwise(model: Any, what: str) -> None:
+    for module in (model.positions, model.readout, *(layer.tokenwise for layer in model.layers)):
+        if getattr(module, "reads_whole_input", False):
+            raise ValueError(f"a part of this model, such as Shares, reads the whole input, so it cannot take {what}")
 
 
 def unusable(tokens: Any, vocab: int) -> Any:

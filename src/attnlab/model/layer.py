@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from attnlab.model import placing
 from attnlab.model.config import ACTIVATIONS, Config, Part
 from attnlab.model.start import RandomMatrix, stream_scale
 
@@ -18,7 +18,7 @@ EPSILON = 1e-5
 class Layer(nnx.Module):
     def __init__(self, config: Config, number: int, rngs: nnx.Rngs) -> None:
         width, heads, part = config.width, config.heads, config.at_layer("tokenwise", number)
-        self.causal, self.residual, self.activation = config.causal, config.residual, config.activation
+        self.residual, self.activation = config.residual, config.activation
         self.attention_norm = layer_norm(config, rngs)
         self.query = linear(width, (heads, config.qk_dim), config, rngs)
         self.key = linear(width, (heads, config.qk_dim), config, rngs)
@@ -35,24 +35,16 @@ class Layer(nnx.Module):
         self.seed = getattr(kernel, "seed", None)
         self.attention: Any = nnx.data(kernel.build(config, rngs)) if isinstance(kernel, Part) else nnx.static(kernel)
 
-    def __call__(
-        self, x: Stream, number: Any, positions: Any, key_mask: Array | None, rng: Array | None, maps: bool
-    ) -> tuple[Stream, Array | None]:
-        """The stream after this layer, and the attention weights if `maps`."""
+    def rng(self, rng: Array | None, number: Any) -> Array | None:
+        """The key that this layer's kernel gets."""
         if rng is None and self.seed is not None:
             rng = jax.random.key(self.seed)
-        rng = None if rng is None else jax.random.fold_in(rng, number)
-        how = {"causal": self.causal, "key_mask": key_mask, "rng": rng}
-        q, k, v = self.project(x, positions)
-        return self.finish(x, self.attention(q, k, v, **how)), self.attention.weights(q, k, **how) if maps else None
+        return None if rng is None else jax.random.fold_in(rng, number)
 
-    def project(self, x: Stream, positions: Any) -> tuple[Array, Array, Array]:
+    def project(self, x: Stream, positions: Any, ids: Array | None = None) -> tuple[Array, Array, Array]:
         """The queries, keys and values."""
         y = x if self.attention_norm is None else self.attention_norm(x)
-        q, k = self.query(y), self.key(y)
-        if hasattr(positions, "rotate"):
-            index = jnp.arange(x.shape[1])
-            q, k = positions.rotate(q, index), positions.rotate(k, index)
+        q, k = (placing.rotated(positions, z, ids) for z in (self.query(y), self.key(y)))
         return q, k, self.value(y)
 
     def finish(self, x: Stream, heads: Array) -> Stream:

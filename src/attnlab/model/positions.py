@@ -1,8 +1,10 @@
-"""Parts for the `positions` slot. A token's position is its index, whatever the key mask says."""
+"""Parts for the `positions` slot. Unless ids are given, a token's position is its index, whatever the key mask says."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -65,6 +67,53 @@ class Rotary:
 
 
 @dataclasses.dataclass(frozen=True)
+class Alibi:
+    """Lowers a score by a slope times the distance between query and key (arXiv 2108.12409).
+
+    With H heads, a power of two, head h from 1 has the slope `2 ** (-8h/H)`. Further heads take every other slope
+    of twice as many. `slopes` gives your own. Only a kernel with scores can take the bias.
+    """
+
+    slopes: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.slopes is not None:
+            slopes = np.ravel(self.slopes).tolist()
+            _checks.settle(self, slopes=tuple(0.0 if s == 0 else _checks.positive("a slope", s) for s in slopes))
+
+    def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
+        if self.slopes is not None and len(self.slopes) != config.heads:
+            raise ValueError(f"Alibi has {len(self.slopes)} slopes for {config.heads} heads: give one each")
+        whole = 1 << config.heads.bit_length() - 1
+        steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (config.heads - whole), 2)]
+        return _Slopes(self.slopes or tuple(2 ** (-4 * step / whole) for step in steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ids:
+    """Another part, such as `Learned()` or `Rotary()`, at positions that a rule picks.
+
+    The rule "random" draws rising ids below the config's `length` (arXiv 2305.16843), anew at each training step.
+    Or it is your own function from the tokens to (batch, length) integers. For generation an id must not depend
+    on later tokens. To save a model, make the function a frozen dataclass.
+    """
+
+    rule: str | Callable[[Array], Array] = "random"
+    part: Any = Learned()
+
+    def __post_init__(self) -> None:
+        if not callable(self.rule):
+            _checks.known("rule for ids", str(self.rule), ["random"])
+        if isinstance(self.part, type | Ids | Shares) or not hasattr(self.part, "build"):
+            raise ValueError(f"part must be positions such as Learned(), Rotary() or Alibi(), not {self.part!r}")
+
+    def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
+        module = self.part.build(config, rngs)
+        module.position_ids = nnx.static(_Random(config.length) if self.rule == "random" else _Rule(self.rule))
+        return module
+
+
+@dataclasses.dataclass(frozen=True)
 class Shares:
     """A linear map of four features of position i of n, counted from 1: i/n, 1/n, [i is even] and [i = 1]/n.
 
@@ -86,6 +135,36 @@ class Offset:
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
         offset = jnp.zeros(config.width, config.weight_dtype)
         return _Offset(offset, self.rotary.build(config, rngs) if self.rotary else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    function: Any
+
+    def __call__(self, tokens: Array, key_mask: Array | None, rng: Array | None) -> Array:
+        return self.function(tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Random:
+    span: int
+
+    def __call__(self, tokens: Array, key_mask: Array | None, rng: Array | None) -> Array:
+        length = tokens.shape[1]
+        if length > self.span:
+            raise ValueError(f"{length} tokens need more than {self.span} ids: build the model with a greater length")
+        # A row draws as many ids as it has tokens before its padding, so that padding moves none.
+        used = length if key_mask is None else jnp.where(key_mask, jnp.arange(length) + 1, 0).max(1, keepdims=True)
+        rank = jax.random.permutation(jax.random.key(0) if rng is None else rng, self.span)
+        return jnp.argsort(rank[None] >= used, axis=1, stable=True)[:, :length]
+
+
+class _Slopes(nnx.Module):
+    def __init__(self, slopes: tuple[float, ...]) -> None:
+        self.slopes = slopes
+
+    def score_bias(self, queries: Int[Array, " queries"], keys: Int[Array, " keys"]) -> Array:
+        return -jnp.asarray(self.slopes)[:, None, None] * jnp.abs(queries[:, None] - keys)
 
 
 class _Offset(nnx.Module):
@@ -119,10 +198,8 @@ class _DigitTables(nnx.Module):
         return sum(rest, first)
 
 
-class _Shares(nnx.Module):
-    def __init__(self, table: Array, limit: int) -> None:
-        self.table = nnx.Param(table)
-        self.limit = limit
+class _Shares(_DigitTables):
+    reads_whole_input = True
 
     def embed(self, index: Int[Array, " length"]) -> Float[Array, "length width"]:
         times_n = jnp.stack([index + 1, jnp.ones_like(index), index % 2 * len(index), index == 0], 1)

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from attnlab import _checks
+from attnlab import _checks, _monomials
 from attnlab.model.start import RandomMatrix
 
 if TYPE_CHECKING:
@@ -25,6 +24,7 @@ class Polynomial:
 
     Without `mixed` it is a sum of one polynomial for each coordinate, which has far fewer terms.
 
+    >>> import numpy as np
     >>> Polynomial(2).monomials(np.array([2, 3])).tolist()
     [1, 2, 3, 4, 6, 9]
     """
@@ -45,13 +45,7 @@ class Polynomial:
 
     def monomials(self, x: Any) -> Any:
         """The terms of a JAX or NumPy array along its last axis: by degree, and within one in dictionary order."""
-        xp, width = x.__array_namespace__(), x.shape[-1]
-        levels, last = [xp.ones_like(x[..., :1]), x], np.arange(width)
-        for _ in range(1, self.degree):
-            if self.mixed:
-                parent, last = np.nonzero(last[:, None] <= np.arange(width))
-            levels.append(levels[-1][..., parent] * x[..., last] if self.mixed else levels[-1] * x)
-        return xp.concatenate(levels, axis=-1)
+        return _monomials.monomials(x, self.degree, self.mixed)
 
     def build(self, config: "Config", rngs: nnx.Rngs) -> nnx.Module:
         return _Ratio(self, config, rngs, divided=False)

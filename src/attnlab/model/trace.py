@@ -43,6 +43,8 @@ class Trace:
         maps: Each layer's attention weights, (batch, heads, queries, keys). Empty with `maps=False`.
         logits: What calling the model gives.
         directions: The model's named ranges of the stream.
+        heads: With `heads=True`, each layer's heads' outputs, (batch, length, heads, value dim).
+        queries, keys, values: With `heads=True`, what each layer's kernel was given.
     """
 
     embedded: Array
@@ -50,6 +52,10 @@ class Trace:
     maps: tuple[Array, ...]
     logits: Array
     directions: Mapping[str, slice] = dataclasses.field(metadata={"static": True})
+    heads: tuple[Array, ...] = ()
+    queries: tuple[Array, ...] = ()
+    keys: tuple[Array, ...] = ()
+    values: tuple[Array, ...] = ()
 
     def read(self, name: str, layer: int = -1) -> Array:
         """One named direction after a layer (by default the last), as (batch, length, its size)."""

@@ -1,23 +1,21 @@
-"""The one model class and its one forward pass."""
+"""The one model class."""
 
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from attnlab import _checks
-from attnlab.attention.kernel import Kernel, as_key
-from attnlab.model import inputs, named
+from attnlab.attention.kernel import Kernel
+from attnlab.model import caching, forward, generation, inputs, named, placing
+from attnlab.model.caching import Cache
 from attnlab.model.config import Config, Part
 from attnlab.model.layer import Layer, layer_norm, linear
+from attnlab.model.patches import Patch, checked
 from attnlab.model.start import random_table
 from attnlab.model.trace import Directions, Trace
 
@@ -39,9 +37,8 @@ class Transformer(nnx.Module):
         self.directions = nnx.static(Directions(directions or {}, config.width))
         self.embedding = nnx.Param(random_table((config.vocab, config.width), config, rngs))
         self.positions: Any = config.positions.build(config, rngs) if config.positions is not None else None
-        if self.positions is not None and not any(hasattr(self.positions, m) for m in ("embed", "rotate")):
-            raise ValueError(f"the module of {config.positions} needs embed(index) or rotate(x, index)")
         self.layers = nnx.List([Layer(config, number, rngs) for number in range(config.layers)])
+        placing.require_fit(self)
         self.final_norm = layer_norm(config, rngs)
         self.readout: Any = (
             linear(config.width, config.outputs, dataclasses.replace(config, compute_dtype=None), rngs)
@@ -75,26 +72,76 @@ class Transformer(nnx.Module):
         return self.embedding.dtype
 
     def __call__(
-        self, tokens: Any, key_mask: ArrayLike | None = None, rng: Array | None = None
+        self,
+        tokens: Any,
+        key_mask: ArrayLike | None = None,
+        rng: Array | None = None,
+        *,
+        position_ids: Any = None,
+        patches: Sequence[Patch] = (),
     ) -> Float[Array, "batch length outputs"]:
         """The logits for (batch, length) integers or (batch, length, vocab) floats.
 
         `key_mask` is (batch, length), False at padding, which may then hold anything. `rng` replaces the
-        kernels' seeds. A token outside the vocabulary is refused; under `jit` the logits that can see it
-        are NaN.
+        kernels' seeds. `position_ids`, (batch, length) or (length,), replace the indexes. `patches` replace
+        activations. A token outside the vocabulary is refused; under `jit` the logits that can see it are NaN.
         """
-        return _forward(self, *inputs.for_model(self, tokens, key_mask), as_key(rng), keep=False, maps=False)
+        call = inputs.for_model(self, tokens, key_mask, rng, position_ids)
+        return forward.logits(self, call, checked(patches, self.config, call.tokens.shape[:2]))
 
     def trace(
-        self, tokens: Any, key_mask: ArrayLike | None = None, rng: Array | None = None, *, maps: bool = True
+        self,
+        tokens: Any,
+        key_mask: ArrayLike | None = None,
+        rng: Array | None = None,
+        *,
+        maps: bool = True,
+        heads: bool = False,
+        position_ids: Any = None,
+        patches: Sequence[Patch] = (),
     ) -> Trace:
-        """Run the model and keep each layer's stream and, with `maps`, its dense attention weights."""
-        tokens, key_mask = inputs.for_model(self, tokens, key_mask)
-        (batch, length), config = tokens.shape[:2], self.config
-        per_token = config.width + maps * config.heads * length
+        """Run the model and keep each layer's stream and, with `maps`, its dense attention weights.
+
+        With `heads`, each head's queries, keys, values and outputs are kept too.
+        """
+        call, config = inputs.for_model(self, tokens, key_mask, rng, position_ids), self.config
+        batch, length = call.tokens.shape[:2]
+        per_token = config.width + config.heads * (maps * length + heads * 2 * (config.qk_dim + config.v_dim))
         size = config.layers * batch * length * per_token * max(self.dtype.itemsize, 4)
         _checks.fits_in_memory("this trace", size, "pass maps=False" if maps else "use a shorter input")
-        return _forward(self, tokens, key_mask, as_key(rng), keep=True, maps=maps)
+        return forward.trace(self, call, checked(patches, config, (batch, length)), maps=maps, heads=heads)
+
+    def prefill(
+        self, tokens: Any, capacity: int, key_mask: Any = None, rng: Array | None = None, *, position_ids: Any = None
+    ) -> tuple[Array, Cache]:
+        """The logits of a prompt, and a cache with room for `capacity` tokens in all, from which `decode` goes on."""
+        return caching.prefill(self, inputs.for_model(self, tokens, key_mask, rng, position_ids), capacity)
+
+    def decode(
+        self, cache: Cache, tokens: Any, key_mask: Any = None, *, position_ids: Any = None
+    ) -> tuple[Array, Cache]:
+        """The logits of further tokens, which are those of a call on the whole sequence, and the new cache.
+
+        The old cache is used up, so that it can be updated in place. To branch, pass `cache.copy()`.
+        """
+        return caching.decode(self, cache, inputs.for_model(self, tokens, key_mask, None, position_ids))
+
+    def generate(
+        self,
+        prompt: Any,
+        steps: int,
+        *,
+        temperature: Any = 0.0,
+        top_k: int | None = None,
+        rng: Array | None = None,
+        key_mask: Any = None,
+    ) -> Array:
+        """The next `steps` tokens, (batch, steps): the likeliest, or with a `temperature` above 0 drawn from `rng`.
+
+        `top_k` draws among that many of the likeliest. Prompts of different lengths may be padded on either side,
+        with a `key_mask`, and go on as they would alone. Where the logits are NaN, the token is -1.
+        """
+        return generation.generate(self, prompt, steps, temperature, top_k, rng, key_mask)
 
     def weights(self) -> dict[str, Array]:
         """Every weight by name, such as "layers.0.query.kernel"."""
@@ -118,6 +165,7 @@ class Transformer(nnx.Module):
         for number, layer in enumerate(model.layers):
             if config.at_layer("attention", number) != self.config.at_layer("attention", number):
                 layer.set_kernel(config, number, rngs)
+        placing.require_fit(model)
         return model
 
     def with_layers(self, layers: int) -> Self:
@@ -129,56 +177,6 @@ class Transformer(nnx.Module):
         model.config = dataclasses.replace(self.config, layers=layers, **cut)
         model.layers = nnx.List(list(model.layers)[:layers])
         return model
-
-
-@functools.partial(jax.jit, static_argnames=("keep", "maps"))
-def _forward(
-    model: Transformer, tokens: Array, key_mask: Array | None, rng: Array | None, keep: bool, maps: bool
-) -> Any:
-    """The logits, or with `keep` the whole trace."""
-    config = model.config
-
-    def step(x: Array, numbered: tuple[Any, Layer]) -> tuple[Array, tuple[Array | None, Array | None]]:
-        number, layer = numbered
-        x, weights = layer(x, number, model.positions, key_mask, rng, maps)
-        return x, (x if keep else None, weights)
-
-    # As a context, the precision reaches users' kernels and parts too.
-    with jax.default_matmul_precision(config.precision) if config.precision else contextlib.nullcontext():
-        bad = inputs.unusable(tokens, config.vocab)
-        if tokens.ndim == 2:
-            embedded = model.embedding[...][jnp.where(bad, 0, tokens)]
-        else:
-            embedded = jnp.where(bad[..., None], 0, tokens).astype(model.dtype) @ model.embedding[...]
-        if hasattr(model.positions, "embed"):
-            embedded += model.positions.embed(jnp.arange(tokens.shape[1])).astype(model.dtype)
-        x, kept = _through_layers(step, embedded, list(model.layers))
-        logits = model.readout(x if model.final_norm is None else model.final_norm(x))
-
-    spoiled = inputs.spoiled(bad, key_mask, config.causal)[..., None]
-    if not keep:
-        return jnp.where(spoiled, jnp.nan, logits)
-    embedded, logits, *streams = (jnp.where(spoiled, jnp.nan, x) for x in (embedded, logits, *(x for x, _ in kept)))
-    weights = tuple(jnp.where(spoiled[:, None], jnp.nan, w) for _, w in kept if maps)
-    return Trace(embedded, tuple(streams), weights, logits, model.directions)
-
-
-def _through_layers(step: Any, x: Array, layers: list[Layer]) -> tuple[Array, list[Any]]:
-    """Apply `step` for each layer. Many layers of one shape become a scan, which compiles only one.
-
-    The scan copies their weights, so it is for small layers, and for those with a part, which can be slow to compile.
-    """
-    shapes = [jax.tree.flatten(jax.tree.map(jax.typeof, layer)) for layer in layers]
-    small = sum(leaf.size for leaf in jax.tree.leaves(layers)) < 2**19
-    if len(layers) > 4 and (small or layers[0].tokenwise is not None) and all(shape == shapes[0] for shape in shapes):
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        x, kept = jax.lax.scan(step, x, (jnp.arange(len(layers)), stacked))
-        return x, [jax.tree.map(lambda each, at=number: each[at], kept) for number in range(len(layers))]
-    kept = []
-    for numbered in enumerate(layers):
-        x, extra = step(x, numbered)
-        kept.append(extra)
-    return x, kept
 
 
 def _layer_bytes(config: Config) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnlab.attention import Anna, ExactMatch, Hardmax, Linear, Softmax
-from attnlab.model import Config, Part, Rotary, Transformer
+from attnlab.model import Alibi, Config, Ids, Part, Rotary, Transformer
 from attnlab.model.positions import Offset
 
 
@@ -14,6 +14,7 @@ def require_attention_only(config: Config, who: str) -> None:
         (config.hidden and config.layers, "an MLP", "mlp_width=0"),
         (config.norm, "a norm", "norm=False"),
         (config.tokenwise is not None, "a token-wise part", "tokenwise=None"),
+        (isinstance(config.positions, Ids), "positions by a rule", "positions=Learned()"),
         (config.readout is not None, "a read-out part", "readout=None"),
         (any(isinstance(k, Part) for k in kernels(config)), "a kernel with weights", "a plain kernel"),
     ):
@@ -52,6 +53,8 @@ def require_fit(target: Transformer, machine: Config) -> None:
         raise ValueError("target and machine must have the same Rotary positions and head_dim, or neither any")
     if hasattr(target.positions, "rotate") and not isinstance(config.positions, Rotary | Offset):
         raise ValueError(f"{config.positions} turns queries and keys in a way that no machine does: use Rotary")
+    if hasattr(target.positions, "score_bias") or isinstance(machine.positions, Alibi):
+        raise ValueError("universal machines have no score bias: use Learned, Digits or Rotary positions")
     if config.qk_dim != machine.qk_dim and any(isinstance(k, Linear) for k in kernels(config)):
         raise ValueError("padding with zeros changes the features of Linear: use a machine with the target's head_dim")
     biased = any(name.endswith(".bias") and x.any() for name, x in target.weights().items())
