@@ -4,17 +4,27 @@ from attnlab.tasks.dyck import Dyck, dyck_labels
 from attnlab.tasks.khop import KHop, khop_labels, khop_sources
 from attnlab.tasks.match2 import Match2, match2_labels
 from attnlab.tasks.minmax import MinMax, minmax_labels
+from attnlab.tasks.mixed import MixedLengths
+from attnlab.tasks.recall import Copy, Recall
+from attnlab.tasks.regression import LinearRegression, SingleLocation
 from attnlab.tasks.scoring import baseline
+from attnlab.tasks.sums import RunningSums
 from attnlab.tasks.symmetric import Parity, Symmetric, parity_labels, symmetric_labels
 from attnlab.tasks.task import Batch, Task
 
 __all__ = [
     "Batch",
+    "Copy",
     "Dyck",
     "KHop",
+    "LinearRegression",
     "Match2",
     "MinMax",
+    "MixedLengths",
     "Parity",
+    "Recall",
+    "RunningSums",
+    "SingleLocation",
     "Symmetric",
     "Task",
     "baseline",

@@ -1,14 +1,13 @@
 """Balanced parentheses, with negatives that counting cannot tell from positives."""
 
 import dataclasses
-import numbers
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from attnlab.tasks.task import Batch, as_strings, at_the_end, compiled, require_size
+from attnlab.tasks.task import Batch, as_strings, at_the_end, compiled, require_number, require_size
 
 BALANCED, MISCOUNTED, HARD = range(3)
 
@@ -30,8 +29,7 @@ class Dyck:
         require_size("length", self.length, 6)
         if self.length % 2:
             raise ValueError(f"length must be even, not {self.length}")
-        if not (isinstance(self.hard, numbers.Real) and 0 <= self.hard <= 1):
-            raise ValueError(f"hard must be a share from 0 to 1, not {self.hard!r}")
+        require_number("hard", self.hard, 1)
 
     def shortcuts(self, tokens: Array) -> dict[str, Array]:
         equal = 2 * tokens.sum(1, keepdims=True) == self.length

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from attnlab.tasks.mixed import MixedLengths
 from attnlab.tasks.task import Batch, Task
 
 
@@ -31,7 +32,9 @@ def baseline(task: Task, batch: Batch) -> tuple[str, float]:
     if not targets.size:
         return "", float("nan")
     guesses = {"a constant": targets.mean(0, float) if is_regression(targets) else np.bincount(targets).argmax()}
-    if hasattr(task, "shortcuts"):
+    if isinstance(task, MixedLengths):
+        guesses |= task.guesses(batch)
+    elif hasattr(task, "shortcuts"):
         guesses |= task.shortcuts(batch.tokens)
     errors = {name: error(guess, batch.targets, where) for name, guess in guesses.items()}
     return min(errors.items(), key=lambda named: named[1])

@@ -23,6 +23,7 @@ class Batch:
         mask: (batch, length), True at the positions that are scored.
         key_mask: (batch, length), False at padding, if there is any.
         groups: (batch,) integers by which errors are reported, such as the number of hops.
+        position_ids: (batch, length) integers, if a token's position is not its index.
     """
 
     tokens: Array
@@ -30,6 +31,7 @@ class Batch:
     mask: Array
     key_mask: Array | None = None
     groups: Array | None = None
+    position_ids: Array | None = None
 
 
 @runtime_checkable
@@ -43,6 +45,7 @@ class Task(Protocol):
     - `counted(batch)`: the positions in its main error, if they are fewer than those scored.
     - `shortcuts(tokens)`: trivial guesses at the targets, by name, for `baseline`.
     - `causal = False`: a position's target depends on later tokens.
+    - `prompt` and `expert(tokens)`, for `training.Distill`.
     """
 
     @property
@@ -64,6 +67,11 @@ def require_size(name: str, value: Any, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value!r}")
 
 
+def require_number(name: str, value: Any, most: float = 1e30) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
+        raise ValueError(f"{name} must be a number from 0 to {most:g}, not {value!r}")
+
+
 def compiled(sample: Callable[[Any, Array, int], Batch]) -> Callable[[Any, Array, int], Batch]:
     """Check a `sample` method's size, and compile it."""
     jitted = jax.jit(sample, static_argnums=(0, 2))
@@ -78,9 +86,16 @@ def compiled(sample: Callable[[Any, Array, int], Batch]) -> Callable[[Any, Array
 
 def at_the_end(tokens: Array, labels: Array, groups: Array | None = None) -> Batch:
     """A batch in which each string has one label, scored at its last position."""
-    mask = jnp.broadcast_to(jnp.arange(tokens.shape[1]) == tokens.shape[1] - 1, tokens.shape)
-    targets = jnp.zeros(tokens.shape + labels.shape[1:], labels.dtype).at[:, -1].set(labels)
+    mask = jnp.broadcast_to(jnp.arange(tokens.shape[1]) == tokens.shape[1] - 1, tokens.shape[:2])
+    targets = jnp.zeros(tokens.shape[:2] + labels.shape[1:], labels.dtype).at[:, -1].set(labels)
     return Batch(tokens, targets, mask, groups=groups)
+
+
+def continued(prompts: Array, separator: int, answers: Array) -> Batch:
+    """A batch of prompt, separator and answer, in which each token of the answer is the target of the one before."""
+    tokens = jnp.hstack([prompts, jnp.full_like(prompts[:, :1], separator), answers[:, :-1]])
+    mask = jnp.broadcast_to(jnp.arange(tokens.shape[1]) >= prompts.shape[1], tokens.shape)
+    return Batch(tokens, jnp.hstack([jnp.zeros_like(prompts), answers]), mask)
 
 
 def as_counts(name: str, value: Any, below: int = 2**31) -> Array:

@@ -1,7 +1,9 @@
 """One training loop for any model on any task, and evaluation."""
 
+from attnlab.training.distillation import Distill
 from attnlab.training.evaluation import Score, evaluate
+from attnlab.training.folder import load_snapshots
 from attnlab.training.loop import train
 from attnlab.training.settings import Settings
 
-__all__ = ["Score", "Settings", "evaluate", "train"]
+__all__ = ["Distill", "Score", "Settings", "evaluate", "load_snapshots", "train"]

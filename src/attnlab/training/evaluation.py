@@ -1,6 +1,7 @@
 """A model's error on fresh data, by group, beside the best trivial guess."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Iterator
 
@@ -27,6 +28,7 @@ class Score:
         positions: How many positions `error` is over.
         baseline: The error of the best trivial guess, whose name is `guess`.
         groups: The same for each group of examples, such as each number of hops.
+        sequence_accuracy: The share of examples that are right at every scored position. NaN for a regression.
     """
 
     error: float
@@ -35,6 +37,7 @@ class Score:
     baseline: float
     guess: str
     groups: dict[int, "Score"]
+    sequence_accuracy: float = math.nan
 
 
 def evaluate(model: Transformer, task: Task, examples: int = 1024, seed: int = 0) -> Score:
@@ -46,7 +49,7 @@ def evaluate(model: Transformer, task: Task, examples: int = 1024, seed: int = 0
     parts = []
     for batch in fresh_batches(task, examples, seed):
         losses.require_fit(model, task, batch)
-        outputs = np.asarray(model(batch.tokens, batch.key_mask))
+        outputs = np.asarray(model(batch.tokens, batch.key_mask, position_ids=batch.position_ids))
         if scoring.is_regression(batch.targets):
             parts.append((batch, outputs.reshape(batch.targets.shape)))
         else:  # a NaN is a wrong answer, not class 0
@@ -71,4 +74,7 @@ def fresh_batches(task: Task, examples: int, seed: int) -> Iterator[Batch]:
 def _score(task: Task, batch: Batch, guesses: np.ndarray, groups: dict[int, Score]) -> Score:
     counted, (guess, baseline) = scoring.counted(task, batch), scoring.baseline(task, batch)
     error, error_all = (scoring.error(guesses, batch.targets, where) for where in (counted, batch.mask.astype(bool)))
-    return Score(error, error_all, int(counted.sum()), baseline, guess, groups)
+    whole = math.nan
+    if not scoring.is_regression(batch.targets):
+        whole = float(((guesses == batch.targets) | ~batch.mask.astype(bool)).all(1).mean())
+    return Score(error, error_all, int(counted.sum()), baseline, guess, groups, whole)

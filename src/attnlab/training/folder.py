@@ -5,20 +5,22 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from attnlab.model import Transformer, described, save
+from attnlab import _checks
+from attnlab.model import Transformer, described, load, save
 from attnlab.results import figures, files
 from attnlab.training.settings import FREE
 from attnlab.training.step import State
 
 FORMAT, VERSION = "attnlab-run", 1
 SETTINGS, METRICS, CURVE, CHECKPOINTS = "settings.json", "metrics.jsonl", "curve.png", "checkpoints"
+SNAPSHOTS = "snapshots"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -35,8 +37,38 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def read_records(path: Path) -> list[dict[str, Any]]:
+    records = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in (path / METRICS).read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # a line that a kill cut short
+                records.append(json.loads(line))
+    return records
+
+
 def model_folders(path: Path, count: int) -> list[Path]:
     return [path / "model"] if count == 1 else [path / f"model-{number}" for number in range(count)]
+
+
+def load_snapshots(
+    folder: str | os.PathLike[str], model: int = 0, types: Iterable[type] = ()
+) -> dict[int, Transformer]:
+    """A run's snapshots by step, in order. `model` picks one of several, and `types` is as for `load`."""
+    path, types = Path(folder).expanduser(), list(types)
+    count = read_settings(path)["models"]
+    name = model_folders(path, count)[_checks.whole("model", model, 0, count - 1)].name
+    steps = sorted(int(file.parents[1].name) for file in path.glob(f"{SNAPSHOTS}/[0-9]*/{name}/model.safetensors"))
+    if not steps:
+        raise ValueError(f"{path} has no snapshots: train with the setting snapshots")
+    return {step: load(path / SNAPSHOTS / str(step) / name, types) for step in steps}
+
+
+def describe_loss(loss: Any) -> Any:
+    """A loss that is no dataclass of plain values is known only by its name."""
+    try:
+        return described.describe(loss)
+    except ValueError:
+        return {"class": getattr(loss, "__name__", type(loss).__name__)}
 
 
 def describe_task(task: Any) -> Any:
@@ -76,11 +108,7 @@ class Folder:
             optimizer = jax.tree.unflatten(jax.tree.structure(state.optimizer), leaves)
             state = State(kept["weights"], optimizer, kept["loss"])
         if self._writes:
-            with contextlib.suppress(FileNotFoundError):
-                for line in (self._path / METRICS).read_bytes().splitlines():
-                    with contextlib.suppress(ValueError):  # a line that a kill cut short
-                        record = json.loads(line)
-                        self.records += [record] * (record["step"] <= (step or 0))
+            self.records = [record for record in read_records(self._path) if record["step"] <= (step or 0)]
             files.write(self._path / METRICS, b"".join(map(_line, self.records)))
         return step or 0, state
 
@@ -95,8 +123,14 @@ class Folder:
 
         if step != self._manager.latest_step():
             self._manager.save(step, args=ocp.args.StandardSave(_stored(state)))
+        self._save(self._path, models)
+
+    def snapshot(self, step: int, models: Sequence[Transformer]) -> None:
+        self._save(self._path / SNAPSHOTS / str(step), models)
+
+    def _save(self, path: Path, models: Sequence[Transformer]) -> None:
         if self._writes:
-            for model, folder in zip(models, model_folders(self._path, len(models)), strict=True):
+            for model, folder in zip(models, model_folders(path, len(models)), strict=True):
                 save(model, folder)
 
     def draw(self) -> None:
@@ -137,10 +171,10 @@ def opened(folder: str | os.PathLike[str], settings: dict[str, Any]) -> Iterator
             raise ValueError(f"another process is training in {path}: stop it, or choose another folder") from None
         except OSError as error:
             raise ValueError(f"cannot write to {path}: {error}") from error
-        ours = [*model_folders(path, settings["models"]), path / METRICS, path / CURVE, path / CHECKPOINTS]
+        ours = [*model_folders(path, settings["models"]), *(path / x for x in (METRICS, CURVE, CHECKPOINTS, SNAPSHOTS))]
         taken = [file.name for file in ours if file.exists()]
         if (path / SETTINGS).exists():
-            if changes := list(_changes(read_settings(path), settings)):
+            if changes := list(_changes({"loss": None} | read_settings(path), settings)):
                 raise ValueError(
                     f"{path} holds a run with other settings ({'; '.join(changes[:4])}): choose another folder"
                 )

@@ -39,6 +39,9 @@ def train(
     folder: str | os.PathLike[str] | None = None,
     callback: Callback | None = None,
     data: Batch | None = None,
+    loss: Callable[[Transformer, Any, Batch, jax.Array], jax.Array] | None = None,
+    eval_task: Task | None = None,
+    until: Callable[[dict[str, Any]], bool] | None = None,
     **settings: Any,
 ) -> Transformer | list[Transformer]:
     """Train a copy of `model` on `task`, and return it. A list of models of one shape trains as one vmapped run.
@@ -47,33 +50,66 @@ def train(
         folder: Where the run is kept. The same call goes on from its last checkpoint, to the same weights.
         callback: Called with each record of metrics.jsonl, in every process.
         data: A training set of your own, in place of the task's samples.
+        loss: In place of the task's: `loss(model, task, batch, rng)` gives (batch, length) losses. See `Distill`.
+        eval_task: What the evaluations are on, such as longer inputs or a clean expert; by default `task`.
+        until: Gets each evaluation's record. The run ends early once it has been true for every model.
         settings: The fields of `Settings`. `optimizer` may also be an optax transformation, which is then
             used as it is, with no schedule, clipping or decay added.
     """
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     chosen, own = _settings(settings, data)
     _require_fit(models, task, chosen, data)
-    trainer = Trainer(models[0], task, chosen, own or optimizers.build(chosen))
+    if eval_task is not None:
+        _require_fit(models, eval_task, chosen, None)
+    if chosen.snapshots and folder is None:
+        raise ValueError("snapshots are kept in the run's folder: give one with folder=")
+    if until is not None and not chosen.eval_every:
+        raise ValueError("until is asked at each evaluation: set eval_every above 0")
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise ValueError(f"loss must be a function, or an instance such as Distill(), not {loss!r}")
+    trainer = Trainer(models[0], task, chosen, own or optimizers.build(chosen), loss)
+    watch = _Watch(eval_task or task, None if own else optimizers.schedule(chosen), callback, until)
     with contextlib.ExitStack() as stack:
         run, stops = None, []
         if folder is not None:
             run = stack.enter_context(folders.opened(folder, _identity(trainer, models, own, data)))
             stops = stack.enter_context(_deferred_signals())
         try:
-            trained = _loop(trainer, models, data, None if own else optimizers.schedule(chosen), run, callback, stops)
+            trained = _loop(trainer, models, data, watch, run, stops)
         finally:
             if run:
                 run.draw()
     return trained[0] if isinstance(model, Transformer) else trained
 
 
+@dataclasses.dataclass
+class _Watch:
+    """What is recorded beside the loss, who hears of it, and which models have come far enough."""
+
+    task: Task
+    rate: Any
+    callback: Callback | None
+    until: Callable[[dict[str, Any]], bool] | None
+    arrived: set[int] = dataclasses.field(default_factory=set)
+
+    def complete(self, record: dict[str, Any], model: Transformer | None, settings: Settings) -> None:
+        if self.rate:
+            record["learning_rate"] = float(self.rate(record["step"] - 1))
+        if model is not None:
+            score = evaluate(model, self.task, settings.eval_examples, settings.seed)
+            record |= {name: getattr(score, name) for name in ("error", "baseline", "sequence_accuracy")}
+
+    def judge(self, record: dict[str, Any]) -> None:
+        if self.until and "error" in record and self.until(dict(record)):
+            self.arrived.add(record["model"])
+
+
 def _loop(
     trainer: Trainer,
     models: list[Transformer],
     data: Batch | None,
-    rate: Any,
+    watch: _Watch,
     run: folders.Folder | None,
-    callback: Callback | None,
     stops: list[int],
 ) -> list[Transformer]:
     settings = trainer.settings
@@ -91,10 +127,16 @@ def _loop(
         run.checkpoint(step, state, current(state))
     last = run.records[-1] if run and run.records else {"step": 0, "seconds": 0.0}
     recorded, saved, began, pace = last["step"], step, time.monotonic() - last["seconds"], 1
-    recorded = int(_agreed(recorded)[0])
+    for record in run.records if run else ():
+        watch.judge(record)
+    recorded, ended = map(int, _agreed(recorded, len(watch.arrived) == len(models)))
+    snapshots = settings.snapshot_steps()
+    if run and step in snapshots:
+        run.snapshot(step, current(state))
     periods = (settings.log_every, settings.eval_every, settings.checkpoint_every)
-    while step < settings.steps:
+    while step < settings.steps and not ended:
         until = min(settings.steps, step + pace, *(step - step % every + every for every in periods if every))
+        until = min([until, *(at for at in snapshots if at > step)])
         start = time.monotonic()
         state, finite = trainer.advance(state, fixed, np.int32(step), np.int32(until))
         if not np.all(finite := np.asarray(finite)):
@@ -114,16 +156,16 @@ def _loop(
             recorded, now = step, current(state) if due(settings.eval_every) else []
             for number, loss in enumerate(means.tolist()):
                 record = {"step": step, "model": number, "loss": loss, "seconds": time.monotonic() - began}
-                if rate:
-                    record["learning_rate"] = float(rate(step - 1))
-                if now:
-                    score = evaluate(now[number], trainer.task, settings.eval_examples, settings.seed)
-                    record |= {"error": score.error, "baseline": score.baseline}
+                watch.complete(record, now[number] if now else None, settings)
+                watch.judge(record)
                 if run:
                     run.record(record)
-                if callback:
-                    callback(dict(record))
-        if run and (stop or due(settings.checkpoint_every)):
+                if watch.callback:
+                    watch.callback(dict(record))
+            ended = int(_agreed(len(watch.arrived) == len(models))[0])
+        if run and step in snapshots:
+            run.snapshot(step, current(state))
+        if run and (stop or ended or due(settings.checkpoint_every)):
             run.checkpoint(saved := step, state, current(state))
         if stop:
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + int(stop))
@@ -165,6 +207,7 @@ def _identity(trainer: Trainer, models: list[Transformer], own: Any, data: Batch
         "config": described.describe(models[0].config),
         "models": len(models),
         "training": dataclasses.asdict(trainer.settings),
+        "loss": folders.describe_loss(trainer.loss),
         "own_optimizer": own and optimizers.signature(own, weights, trainer.settings.steps),
         "own_data": data and folders.fingerprint(data),
         "starting_weights": folders.fingerprint([model.weights() for model in models]),

@@ -12,7 +12,7 @@ from attnlab.tasks import Batch, Task
 from attnlab.tasks.scoring import is_regression
 
 # Each use of a seed has a stream of its own, so that evaluating more often changes no training batch.
-DATA, KERNELS, EVALUATION, TRAINING_SET = range(4)
+DATA, KERNELS, EVALUATION, TRAINING_SET, OWN_LOSS = range(5)
 
 
 def stream(seed: Any, use: int) -> Array:
@@ -26,14 +26,18 @@ def summed_loss(task: Task, outputs: Array, batch: Batch) -> Array:
     targets = jnp.where(scored.reshape(scored.shape + (1,) * (batch.targets.ndim - 2)), batch.targets, 0)
     if hasattr(task, "loss"):
         losses = task.loss(outputs, targets)
-        if losses.shape != scored.shape:
-            raise ValueError(f"the task's loss must have shape (batch, length) = {scored.shape}, not {losses.shape}")
     elif is_regression(targets):
         losses = ((outputs - targets.reshape(outputs.shape)) ** 2).mean(-1)
     else:
         losses = optax.softmax_cross_entropy_with_integer_labels(outputs, targets.astype(jnp.int32))
         losses = jnp.where((targets >= 0) & (targets < outputs.shape[-1]), losses, jnp.nan)
-    return jnp.where(scored, losses, 0).sum()
+    return over_scored(losses, batch)
+
+
+def over_scored(losses: Array, batch: Batch) -> Array:
+    if jnp.shape(losses) != batch.mask.shape:
+        raise ValueError(f"a loss must have shape (batch, length) = {batch.mask.shape}, not {jnp.shape(losses)}")
+    return jnp.where(batch.mask.astype(bool), losses, 0).sum()
 
 
 def require_fit(model: Transformer, task: Task, batch: Batch) -> None:
@@ -46,13 +50,15 @@ def require_fit(model: Transformer, task: Task, batch: Batch) -> None:
         )
     if not isinstance(batch, Batch):
         raise ValueError(f"examples must come as a tasks.Batch, not {type(batch).__name__}")
-    inputs.for_model(model, batch.tokens, batch.key_mask)
+    inputs.for_model(model, batch.tokens, batch.key_mask, None, batch.position_ids)
     shape, targets = batch.tokens.shape[:2], batch.targets
     allowed = [shape] if not is_regression(targets) else [(*shape, config.outputs)] + [shape] * (config.outputs == 1)
     if batch.mask.shape != shape or (targets.shape not in allowed and not hasattr(task, "loss")):
         raise ValueError(
             f"mask and targets must have shapes {shape} and {allowed[0]}, not {batch.mask.shape} and {targets.shape}"
         )
+    if batch.position_ids is not None and batch.position_ids.shape != shape:
+        raise ValueError(f"a batch's position_ids must have the shape {shape}, not {batch.position_ids.shape}")
     if batch.groups is not None and batch.groups.shape != shape[:1]:
         raise ValueError(f"groups must have one entry for each example, not shape {batch.groups.shape}")
     classes = targets[batch.mask.astype(bool)] if not is_regression(targets) and targets.shape == shape else None

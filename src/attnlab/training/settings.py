@@ -5,7 +5,8 @@ import dataclasses
 from attnlab import _checks
 
 # These change what is reported and where the work is done, so they may differ when a run goes on.
-FREE = ("log_every", "eval_every", "eval_examples", "checkpoint_every", "devices")
+FREE = ("log_every", "eval_every", "eval_examples", "checkpoint_every", "snapshots", "devices")
+MAX_SNAPSHOTS = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,13 +47,15 @@ class Settings:
     """Examples in an evaluation."""
     checkpoint_every: int = 500
     """Steps between checkpoints."""
+    snapshots: int = 0
+    """Keep the model at this many steps, log-spaced from the start to the end."""
     devices: int | None = None
     """How many devices share each batch; by default all."""
 
     def __post_init__(self) -> None:
         counts = {"steps": 1, "batch_size": 1, "accumulate": 1, "seed": 0, "log_every": 1, "eval_every": 0}
         optional = {"warmup": 0, "examples": 1, "devices": 1}
-        for name, least in (counts | {"eval_examples": 1, "checkpoint_every": 1} | optional).items():
+        for name, least in (counts | {"eval_examples": 1, "checkpoint_every": 1, "snapshots": 0} | optional).items():
             if name not in optional or getattr(self, name) is not None:
                 _checks.settle(self, **{name: _checks.whole(name, getattr(self, name), least, 2**31 - 1)})
         for name in ("learning_rate", "weight_decay", "clip"):
@@ -64,3 +67,14 @@ class Settings:
                 raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
         _checks.flag("bfloat16", self.bfloat16)
         _checks.known("schedule", self.schedule, ("cosine", "constant"))
+        _checks.whole("snapshots", self.snapshots, 0, MAX_SNAPSHOTS)
+
+    def snapshot_steps(self) -> list[int]:
+        """Step 0, step 1, and then one ratio up to the last, except where that would repeat a step."""
+        steps = [0] * (self.snapshots > 1)
+        for left in range(min(self.snapshots - len(steps), self.steps), 0, -1):
+            last = steps[-1] if steps else 0
+            steps.append(
+                self.steps if left == 1 else max(last + 1, round(last * (self.steps / max(last, 1)) ** (1 / left)))
+            )
+        return steps

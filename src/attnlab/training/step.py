@@ -41,8 +41,9 @@ class Trainer:
     Weights are copied to every device, and each batch is split between them.
     """
 
-    def __init__(self, model: Transformer, task: Task, settings: Settings, optimizer: Any) -> None:
+    def __init__(self, model: Transformer, task: Task, settings: Settings, optimizer: Any, loss: Any = None) -> None:
         self.model, self.task, self.settings, self.optimizer = model, task, settings, optimizer
+        self.loss = loss
         self.names = optimizers.trainable(model, settings.trainable)
         count = _checks.whole("devices", settings.devices or jax.device_count(), 1, jax.device_count())
         if jax.process_count() > 1 and count < jax.device_count():
@@ -98,17 +99,22 @@ class Trainer:
         split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
         split = jax.lax.with_sharding_constraint(split, NamedSharding(self.mesh, PartitionSpec(None, "batch")))
 
-        def loss(weights: dict[str, Array], part: Batch) -> Array:
+        def loss(weights: dict[str, Array], part: Batch, number: Any = 0) -> Array:
             model = self.model.with_weights(weights | fixed.frozen)
             model = products.prepare(model, jnp.bfloat16 if self.settings.bfloat16 else None)
-            total = losses.summed_loss(self.task, model(part.tokens, part.key_mask, rng), part)
+            if self.loss is None:
+                outputs = model(part.tokens, part.key_mask, rng, position_ids=part.position_ids)
+                total = losses.summed_loss(self.task, outputs, part)
+            else:
+                key = jax.random.fold_in(jax.random.fold_in(losses.stream(fixed.seed, losses.OWN_LOSS), step), number)
+                total = losses.over_scored(self.loss(model, self.task, part, key), part)
             return total.astype(scored.dtype) / scored
 
-        def add(total: Any, part: Batch) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(state.weights, part)), None
+        def add(total: Any, part: tuple[Batch, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(state.weights, *part)), None
 
         zeros = jax.tree.map(jnp.zeros_like, (state.loss, state.weights))
-        (value, gradient), _ = jax.lax.scan(add, zeros, split, unroll=parts == 1)
+        (value, gradient), _ = jax.lax.scan(add, zeros, (split, jnp.arange(parts)), unroll=parts == 1)
         moved = optimizers.apply(
             self.optimizer, lambda w: loss(w, batch), value, gradient, state.weights, state.optimizer
         )
