@@ -9,9 +9,9 @@ ARGS ?=
 BIN := $(VENV)/bin
 PINS ?= --constraint requirements.txt
 RESULTS := $(subst _,-,$(basename $(notdir $(sort $(wildcard experiments/[a-z]*.py)))))
-REPRODUCE := $(BIN)/attnlab reproduce --scale $(SCALE) --seed $(SEED) --out "$(OUT)" $(ARGS)
+FLAGS := --scale $(SCALE) --seed $(SEED) --out "$(OUT)" $(ARGS)
 
-.PHONY: help install demo list reproduce bench test lint lock $(RESULTS)
+.PHONY: help install demo list reproduce report docs bench test lint lock $(RESULTS)
 .NOTPARALLEL:
 
 help: ## this list
@@ -27,11 +27,22 @@ demo: $(VENV)/.core ## check a theorem on real weights, and time ANNA beside sof
 list: $(VENV)/.core ## every result, with its claim and its time
 	@$(BIN)/attnlab list
 
-reproduce: $(VENV)/.core ## run every result
-	@$(REPRODUCE)
+reproduce: $(VENV)/.hub ## run every result; a second call goes on where it stopped
+	@$(BIN)/attnlab reproduce $(FLAGS)
+
+report: $(VENV)/.core ## one HTML page from the stored results
+	@$(BIN)/attnlab report --out "$(OUT)"
+
+docs: $(VENV)/.core ## copy the stored results to docs/stored, and write docs/results.md from them
+	@for name in $(RESULTS); do \
+		if [ -f "$(OUT)/$$name/result.json" ]; then mkdir -p docs/stored/$$name && cp "$(OUT)/$$name/result.json" docs/stored/$$name; fi; \
+	done
+	@$(BIN)/attnlab report --out docs/stored --markdown docs/results.md
+
+token-complexity: $(VENV)/.hub
 
 $(RESULTS): $(VENV)/.core
-	@$(REPRODUCE) $@
+	@$(BIN)/attnlab reproduce $@ $(FLAGS)
 
 bench: $(VENV)/.bench ## ANNA and a training step beside PyTorch (installs PyTorch)
 	@$(BIN)/python -m benchmarks --out "$(OUT)" $(ARGS)
@@ -56,6 +67,6 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "attnlab needs Python 3.11 or newer: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml requirements.txt | $(BIN)/python
+$(VENV)/.core $(VENV)/.dev $(VENV)/.hub $(VENV)/.bench: $(VENV)/.%: pyproject.toml requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) --editable ".$(if $(filter-out core,$*),[$*])"
 	@touch $@ $(VENV)/.core

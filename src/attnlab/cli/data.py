@@ -13,6 +13,7 @@ from attnlab import load, tasks, training
 from attnlab.cli import display, specs
 from attnlab.model import described
 from attnlab.results import files
+from attnlab.tasks.mixed import at_length
 from attnlab.training import folder
 from attnlab.training.evaluation import fresh_batches
 
@@ -49,7 +50,7 @@ class Eval:
             models = [load(each, own) for each in (folder.model_folders(path, run["models"]) if run else [path])]
             if self.attention is not None:
                 models = [model.with_attention(specs.part("attention", self.attention, own)) for model in models]
-            for sized in [_at_length(task, length) for length in self.length] or [task]:
+            for sized in [at_length(task, length) for length in self.length] or [task]:
                 scores = [training.evaluate(model, sized, self.examples, self.seed) for model in models]
                 if not self.json:
                     display.console().print(f"\n{sized}", style="bold")
@@ -95,9 +96,3 @@ def _task_of(run: dict, own: list[type]) -> tasks.Task:
     if "class" in run["task"]:
         raise ValueError(f"the run's task, {run['task']['class']}, is no dataclass of plain values: give --task")
     return described.rebuild(run["task"], [*specs.built_in(), *own])
-
-
-def _at_length(task: tasks.Task, length: int) -> tasks.Task:
-    if not dataclasses.is_dataclass(task) or "length" not in [field.name for field in dataclasses.fields(task)]:
-        raise ValueError(f"{type(task).__name__} has no argument length: give the longer task with --task")
-    return dataclasses.replace(task, length=length)

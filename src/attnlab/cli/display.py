@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from attnlab.results import Result, experiment
+from attnlab.results import Result, sweeps
 from attnlab.training import Score
 
 COLOURS = {"holds": "green", "fails": "bold red", "not judged": "yellow"}
@@ -35,7 +35,7 @@ def table(*columns: str | Column) -> Table:
 
 
 @contextlib.contextmanager
-def progress(name: str) -> Iterator[experiment.Progress]:
+def progress(name: str) -> Iterator[sweeps.Progress]:
     """A bar on a terminal; elsewhere a plain line every ten seconds at most."""
     out = console(stderr=True)
     cell = TextColumn("{task.description}", markup=False)
@@ -89,11 +89,11 @@ def training_progress(steps: int, models: int) -> Iterator[Callable[[dict[str, A
 
 def show_scores(scores: Sequence[Score]) -> None:
     """One row for each group. Several models' errors stand side by side."""
-    first = scores[0]
-    rows = table("group", "positions", "error", "over all positions", "baseline", "its guess")
+    first, names = scores[0], ("error", "error_all", "sequence_accuracy")
+    rows = table("group", "positions", "error", "over all positions", "sequences right", "baseline", "its guess")
     for group, score in [*first.groups.items(), ("all", first)]:
         each = [other.groups[group] for other in scores] if isinstance(group, int) else scores
-        errors = (" ".join(f"{getattr(one, name):.4f}" for one in each) for name in ("error", "error_all"))
+        errors = (" ".join(f"{getattr(one, name):.4f}" for one in each) for name in names)
         rows.add_row(str(group), f"{score.positions:,}", *errors, f"{score.baseline:.4f}", score.guess)
     console().print(rows)
 
@@ -104,9 +104,8 @@ def show(result: Result) -> None:
     out.print(f"\n{result.name} ({result.seconds:.0f} s{reused if result.reused_cells else ''})", style="bold")
     verdicts = table("claim", *(Column(name, no_wrap=True) for name in ("origin", "expected", "measured", "verdict")))
     for claim in result.claims:
-        measured = "none" if claim.measured is None else _number(claim.measured)
         verdict = Text(claim.verdict, COLOURS[claim.verdict])
-        verdicts.add_row(claim.statement, claim.origin, claim.expected, measured, verdict)
+        verdicts.add_row(claim.statement, claim.origin, claim.expected, claim.shown, verdict)
     out.print(verdicts)
     out.print(f"Figure, table and result.json: {result.folder}", soft_wrap=True)
 
@@ -121,12 +120,12 @@ def refusing(command: Callable[[], int]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except ValueError as error:
-        print("attnlab:", " ".join(str(error).split()), file=sys.stderr)
+        complain(error)
         return 2
     except KeyboardInterrupt:
-        print("attnlab: stopped", file=sys.stderr)
+        complain("stopped")
         return 130
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+def complain(message: Any) -> None:
+    print("attnlab:", " ".join(str(message).split()), file=sys.stderr)

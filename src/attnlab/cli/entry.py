@@ -12,10 +12,19 @@ import tyro
 from attnlab.cli import display, options
 from attnlab.cli.data import Eval, Sample
 from attnlab.cli.demo import Demo
-from attnlab.cli.experiments import List, Reproduce
+from attnlab.cli.experiments import List, Report, Reproduce
+from attnlab.cli.grids import Grid
 from attnlab.cli.train import Train
 
-COMMANDS = {"list": List, "reproduce": Reproduce, "demo": Demo, "train": Train, "eval": Eval, "sample": Sample}
+COMMANDS = {
+    "list": List,
+    "reproduce": Reproduce,
+    "report": Report,
+    "demo": Demo,
+    "train": Train,
+    "eval": Eval,
+    "sample": Sample,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,8 +40,12 @@ def _parse(arguments: list[str]) -> Any:
         train = _quietly(lambda: tyro.cli(Train, **how))
         if train.file is None:
             return train
-        default = Train(**options.read(train.file, Train))
-        return _quietly(lambda: tyro.cli(Train, default=default, **how))
+        given = options.read(train.file, Train, train.plugin)
+        axes = {name: axis for name, axis in given.items() if isinstance(axis, options.Axis)}
+        default = Train(**given | {name: next(iter(axis)) for name, axis in axes.items()})
+        train = _quietly(lambda: tyro.cli(Train, default=default, **how))
+        flags = {flag[1].replace("-", "_") for word in arguments if (flag := re.match(r"--(?:no[-_])?([\w-]+)", word))}
+        return Grid(train, {name: axes[name] for name in axes if name not in flags}) if axes else train
     about = "Run results of transformer theory, and train models."
     return _quietly(
         lambda: tyro.extras.subcommand_cli_from_dict(commands, description=about, args=arguments or ["--help"], **how)

@@ -1,17 +1,21 @@
-"""`attnlab list` and `attnlab reproduce`."""
+"""`attnlab list`, `attnlab reproduce` and `attnlab report`."""
 
+import ast
 import dataclasses
 import importlib
 import pkgutil
+import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import jax
 import tyro
 from rich.table import Column
 
 from attnlab import _checks, results
 from attnlab.cli import display
-from attnlab.results.experiment import SCALES
+from attnlab.results import files, pages, runner, sweeps, workers
+from attnlab.results.experiment import SCALES, Unfinished
 
 
 def catalogue() -> dict[str, results.Experiment]:
@@ -20,6 +24,27 @@ def catalogue() -> dict[str, results.Experiment]:
     modules = sorted(module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."))
     found = [importlib.import_module(module).EXPERIMENT for module in modules if "._" not in module]
     return {experiment.name: experiment for experiment in found}
+
+
+def find(name: str) -> results.Experiment:
+    """A result by its name, or the `EXPERIMENT` of a user's file."""
+    if not name.endswith(".py"):
+        _checks.known("result", name, known := catalogue())
+        return known[name]
+    path = Path(name).expanduser().resolve()
+    if not path.is_file():
+        raise ValueError(f"there is no file {name}")
+    # It is imported under its own name, by which the workers of a parallel sweep find it too.
+    sys.path.append(str(path.parent))
+    try:
+        module = importlib.import_module(path.stem)
+    except Exception as error:
+        raise ValueError(f"{name} raised {type(error).__name__}: {error}") from error
+    if Path(getattr(module, "__file__", None) or "").resolve() != path:
+        raise ValueError(f"another module is called {path.stem}: rename {name}")
+    if not isinstance(getattr(module, "EXPERIMENT", None), results.Experiment):
+        raise ValueError(f"{name} must set EXPERIMENT to a results.Experiment")
+    return module.EXPERIMENT
 
 
 @dataclasses.dataclass
@@ -36,10 +61,10 @@ class List:
 
 @dataclasses.dataclass
 class Reproduce:
-    """Run results and judge their claims. The exit status is 1 if a claim fails."""
+    """Run results and judge their claims. The exit status is 1 if a claim fails or a result crashes."""
 
     names: tyro.conf.Positional[tuple[str, ...]] = ()
-    """The results to run, from `attnlab list`; all if none is named."""
+    """The results to run, from `attnlab list`, or Python files of your own; all if none is named."""
     scale: Literal["smoke", "laptop", "paper"] = "laptop"
     """smoke takes seconds, laptop suits two cores, and paper is for an accelerator."""
     seed: int = 0
@@ -48,17 +73,77 @@ class Reproduce:
     """Each result is written to a folder of its name in here."""
     fresh: bool = False
     """Measure again the cells that an earlier run finished."""
+    set: tuple[str, ...] = ()
+    """Change settings, as in length=64 training.steps=500."""
+    job: str | None = None
+    """Measure only this job's share of the cells: I/N with I from 0, or slurm. The last job writes the result."""
 
     def run(self) -> int:
-        known = catalogue()
-        for name in self.names:
-            _checks.known("result", name, known)
-        failed = False
-        for name in dict.fromkeys(self.names or known):
+        chosen = {name: find(name) for name in self.names} or catalogue()
+        sweeps.share(self.job)
+        for experiment in chosen.values():
+            runner.settings_of(experiment, self.scale, self.seed, self._changes())
+        if len(chosen) == 1:
+            return self._show(self._one(*chosen))
+        # In another process, not even a result that runs out of memory stops the rest.
+        statuses, crashed = [0], []
+        with workers.Apart() as apart:
+            for name, experiment in chosen.items():
+                try:
+                    statuses.append(self._show(apart(self._one, name)))
+                except Exception as error:
+                    crashed.append(name)
+                    statuses.append(2 if isinstance(error, ValueError) else 1)
+                    runner.note_crash(self.out.expanduser() / experiment.name, error)
+                    display.complain(f"{name} crashed: {error}")
+                finally:
+                    display.console(stderr=True).show_cursor()
+        if crashed:
+            display.complain(f"{', '.join(crashed)} crashed; each folder has an {runner.ERROR}")
+        return max(statuses)
+
+    def _one(self, name: str) -> results.Result | Unfinished:
+        how: dict[str, Any] = {"fresh": self.fresh, "changes": self._changes(), "job": self.job}
+        try:
             with display.progress(name) as progress:
-                result = results.reproduce(
-                    known[name], self.scale, self.seed, self.out, fresh=self.fresh, progress=progress
-                )
-            display.show(result)
-            failed |= result.failed
-        return int(failed)
+                return results.reproduce(find(name), self.scale, self.seed, self.out, progress=progress, **how)
+        except Unfinished as unfinished:
+            return Unfinished(f"{name}: {unfinished}")
+        finally:
+            if len(self.names) != 1:
+                jax.clear_caches()
+
+    def _show(self, result: results.Result | Unfinished) -> int:
+        if isinstance(result, Unfinished):
+            display.console().print(str(result))
+            return 0
+        display.show(result)
+        return int(result.failed)
+
+    def _changes(self) -> dict[str, Any]:
+        changes = {}
+        for name, equals, text in (change.partition("=") for change in self.set):
+            if not equals:
+                raise ValueError(f"--set takes name=value, not {name!r}; name the results before it")
+            try:
+                changes[name] = ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
+            except (ValueError, SyntaxError):
+                changes[name] = text
+        return changes
+
+
+@dataclasses.dataclass
+class Report:
+    """Write one self-contained page, index.html, from the stored results."""
+
+    out: Path = Path("results")
+    """The folder with the results."""
+    markdown: Path | None = None
+    """Write the claims to this Markdown file instead."""
+
+    def run(self) -> int:
+        if self.markdown is not None:
+            files.write(self.markdown.expanduser(), pages.markdown(self.out.expanduser()).encode())
+        page = self.markdown or results.report(self.out, catalogue().values())
+        display.console().print(f"Wrote {page}", soft_wrap=True)
+        return 0

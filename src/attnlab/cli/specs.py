@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from attnlab import _checks, attention, model, tasks
+from attnlab import _checks, attention, model, tasks, training
 
 
 def built_in() -> list[type]:
     public = (getattr(package, name) for package in (attention, model, tasks) for name in package.__all__)
     kinds = [kind for kind in public if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
-    return [kind for kind in kinds if kind not in (model.Config, model.Trace, tasks.Batch)]
+    others = (model.Cache, model.Config, model.Patch, model.Trace, tasks.Batch)
+    return [training.Distill, *(kind for kind in kinds if kind not in others)]
 
 
 def plugins(paths: Iterable[Path]) -> list[type]:
@@ -37,18 +38,23 @@ def plugins(paths: Iterable[Path]) -> list[type]:
     return found
 
 
+def named(name: str, makers: Iterable[Callable[..., Any]]) -> Callable[..., Any] | None:
+    """The last maker of this name, or else the last whose name differs only in case and underscores."""
+    alike = [maker for maker in makers if maker.__name__.lower().replace("_", "") == name.lower().replace("_", "")]
+    return ([None, *alike, *(maker for maker in alike if maker.__name__ == name)])[-1]
+
+
 def parse(what: str, text: str, makers: Iterable[Callable[..., Any]]) -> Any:
     """The value of `text`: names and calls of `makers`, Python literals, and lists of those. Case is ignored."""
-    named = {maker.__name__: maker for maker in makers}
+    makers = list(makers)
 
     def call(name: str, arguments: list[ast.expr], keywords: list[ast.keyword]) -> Any:
-        alike = [known for known in named if known.lower() == name.lower().replace("_", "")]
-        name = alike[-1] if alike and name not in named else name
-        _checks.known(what, name, named)
+        maker: Any = named(name, makers)
+        _checks.known(what, name := maker.__name__ if maker else name, [each.__name__ for each in makers])
         for keyword in keywords:
-            _checks.known(f"argument of {name}", keyword.arg, inspect.signature(named[name]).parameters)
+            _checks.known(f"argument of {name}", keyword.arg, inspect.signature(maker).parameters)
         try:
-            return named[name](*map(visit, arguments), **{str(word.arg): visit(word.value) for word in keywords})
+            return maker(*map(visit, arguments), **{str(word.arg): visit(word.value) for word in keywords})
         except TypeError as error:
             raise ValueError(f"cannot build {text}: {error}") from None
 

@@ -11,7 +11,7 @@ from flax import nnx
 
 from attnlab import Config, Transformer, _checks, load, tasks, training
 from attnlab.cli import display, specs
-from attnlab.training.folder import CURVE
+from attnlab.training.folder import CURVE, read_records
 
 SIZES = {"width": 64, "layers": 2, "heads": 4}
 
@@ -37,7 +37,7 @@ class Shape:
     attention: str | None = None
     """A kernel such as 'Anna(tables=8, hashes=4)', or a list with one for each layer; by default Softmax."""
     positions: str | None = None
-    """Learned (the default), Digits, Rotary, none, or a part of your own."""
+    """Learned (the default), Digits, Rotary, Alibi, Ids, none, or a part of your own."""
     tokenwise: str | None = None
     """A part in place of the MLP."""
     readout: str | None = None
@@ -57,9 +57,13 @@ class Shape:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     file: tyro.conf.Positional[Path | None] = None
-    """A TOML file whose keys are these flags. Flags override it."""
+    """A TOML file whose keys are these flags. Flags override it. Lists in it make a sweep."""
     task: str = "KHop(length=32, max_hops=2)"
-    """KHop, Parity, Symmetric, Dyck, Match2, MinMax or your own, with any arguments in brackets."""
+    """A class of attnlab.tasks or your own, with any arguments in brackets."""
+    eval_task: str | None = None
+    """The task of the evaluations, such as a longer one; by default the one that is trained on."""
+    loss: str | None = None
+    """In place of the task's, such as 'Distill(rollout="greedy")'."""
     out: Path = Path("runs/train")
     """The run's folder. The same command goes on where it stopped."""
     init: Path | None = None
@@ -70,6 +74,10 @@ class Job:
     """Python files whose tasks, kernels and parts can then be named."""
     float64: bool = False
     """Turn on JAX's 64-bit mode, which makes a new model float64."""
+    job: str | None = None
+    """This job's share of a sweep: I/N with I from 0. In a Slurm array it is found by itself."""
+    parallel: bool = False
+    """Give each CPU core runs of a sweep of its own, which suits small models."""
     distributed: bool = False
     """Join other processes with jax.distributed. Under Slurm or on TPU pods nothing more is needed."""
     coordinator: str | None = None
@@ -85,18 +93,39 @@ class Train(training.Settings, Shape, Job):
     """Train a model on a task. The folder gets its settings, metrics, learning curve, checkpoints and model."""
 
     def run(self) -> int:
+        if self.job is not None or self.parallel:
+            raise ValueError("--job and --parallel split a sweep, which is a TOML file with lists")
         self._join()
+        with display.training_progress(self.steps, self.seeds) as report:
+            scores, _ = self.scored(report)
+        if jax.process_index() == 0:
+            display.show_scores(scores)
+            display.console().print(f"Model, metrics and {CURVE}: {self.out}", soft_wrap=True)
+        return 0
+
+    def scored(self, callback: Any) -> tuple[list[training.Score], list[dict[str, Any]]]:
+        """Train, and return each model's score and last record. Only the first process gets them."""
         own = specs.plugins(self.plugin)
-        task = specs.task(self.task, own)
+        given = self.parsed(own)
+        task, extras = given.pop("task"), {name: given.pop(name, None) for name in ("loss", "eval_task")}
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(training.Settings)}
         with jax.enable_x64() if self.float64 else contextlib.nullcontext():
-            models = self._models(task, own)
-            with display.training_progress(self.steps, self.seeds) as report:
-                trained = training.train(models, task, folder=self.out, callback=report, **settings)
-            if jax.process_index() == 0:
-                display.show_scores([training.evaluate(model, task) for model in trained])
-                display.console().print(f"Model, metrics and {CURVE}: {self.out}", soft_wrap=True)
-        return 0
+            models = self._models(task, given, own)
+            trained = training.train(models, task, folder=self.out, callback=callback, **extras, **settings)
+            if jax.process_index():
+                return [], []
+            scores = [training.evaluate(model, extras["eval_task"] or task) for model in trained]
+        return scores, read_records(self.out.expanduser())[-len(trained) :]
+
+    def parsed(self, own: list[type]) -> dict[str, Any]:
+        """The tasks, the loss and the fields of the config that are given, as objects."""
+        fields = [f for f in dataclasses.fields(self) if f.name in ("loss", "eval_task", *Shape.__annotations__)]
+        given = {"task": self.task} | {
+            f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default
+        }
+        tested = {name: specs.task(given[name], own) for name in given.keys() & {"task", "eval_task"}}
+        slots = given.keys() & {"attention", "positions", "tokenwise", "readout", "loss"}
+        return given | tested | {slot: specs.part(slot, given[slot], own) for slot in slots}
 
     def _join(self) -> None:
         cluster = (self.coordinator, self.processes, self.process_id)
@@ -115,12 +144,8 @@ class Train(training.Settings, Shape, Job):
                 f"cannot join the other processes; outside a cluster give --coordinator: {error}"
             ) from None
 
-    def _models(self, task: tasks.Task, own: list[type]) -> list[Transformer]:
+    def _models(self, task: tasks.Task, given: dict[str, Any], own: list[type]) -> list[Transformer]:
         seeds = range(self.seed, self.seed + _checks.whole("seeds", self.seeds, 1, 1024))
-        fields = dataclasses.fields(Shape)
-        given: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
-        for slot in given.keys() & {"attention", "positions", "tokenwise", "readout"}:
-            given[slot] = specs.part(slot, given[slot], own)
         if self.init is None:
             config = Config.for_task(task, **SIZES | given)
             return [Transformer(config, rngs=nnx.Rngs(seed)) for seed in seeds]

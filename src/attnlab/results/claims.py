@@ -25,6 +25,13 @@ class Claim:
     verdict: Verdict
     origin: Origin
 
+    @property
+    def shown(self) -> str:
+        """The measured value as text."""
+        if self.measured is None:
+            return "none"
+        return f"{self.measured:,.0f}" if 1000 <= abs(self.measured) < 1e12 else f"{self.measured:.4g}"
+
     @classmethod
     def judge(
         cls, statement: str, measured: Any, relation: str, bound: float, origin: Origin, judged: bool = True

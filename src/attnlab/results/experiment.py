@@ -2,10 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 import re
-import time
 import types
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from attnlab.results import figures, files, workers
+from attnlab.results import figures, files, sweeps
 from attnlab.results.claims import Claim, Origin
+from attnlab.results.sweeps import Progress, Row
 
 SCALES = ("smoke", "laptop", "paper")
 
-Row = dict[str, Any]
-Progress = Callable[[int, int, str], None]
+
+class Unfinished(Exception):
+    """This job has done its share of a sweep, and others have not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,19 +57,21 @@ class Experiment:
 class Run:
     """One run of an experiment. Its scale's settings are attributes of `settings`."""
 
-    def __init__(self, settings: Mapping[str, Any], seed: int, cells: Path, progress: Progress | None) -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], seed: int, cells: Path, progress: Progress | None, job: str | None = None
+    ) -> None:
         self.settings = types.SimpleNamespace(**settings)
         self.seed = seed
         self.rows: list[Row] = []
         self.claims: list[Claim] = []
         self.drawn: Any = None
         self.reused_cells, self.reused_seconds = 0, 0.0
-        self._cells, self._progress = cells, progress
+        self._cells, self._progress, self._job = cells, progress, job
         self._sweeps = 0
 
     def rng(self, *names: Any) -> np.random.Generator:
         """A generator for this seed and these names. It does not depend on which cells ran before."""
-        return np.random.default_rng([self.seed, int(digest(names), 16)])
+        return np.random.default_rng([self.seed, int(files.digest(names), 16)])
 
     def seeds(self, count: int = 3) -> range:
         """Seeds for `count` repeats, which runs with another seed do not share."""
@@ -87,27 +88,18 @@ class Run:
         With `parallel`, on a CPU, each core takes cells in a process of its own, which suits small models.
         `measure` must then be a function at the top of a file. List the slowest cells first.
         """
-        cells = list(cells)
         self._sweeps += 1
-        paths = [self._cells / f"{digest([self._sweeps, at, cell])}.json" for at, cell in enumerate(cells)]
-        rows = [self._kept(path) for path in paths]
-        left = [at for at, row in enumerate(rows) if row is None]
-
-        def report() -> None:
-            waiting = [cell for cell, row in zip(cells, rows, strict=True) if row is None]
-            label = ", ".join(f"{name} {value}" for name, value in waiting[0].items()) if waiting else ""
-            if self._progress:
-                self._progress(len(cells) - len(waiting), len(cells), label)
-
-        report()
         own = Run(vars(self.settings), self.seed, self._cells, None) if parallel else self
-        jobs = [functools.partial(_measure, own, measure, cells[at], paths[at]) for at in left]
-        for number, row in workers.finished(jobs, parallel):
-            rows[left[number]] = row
-            report()
-        done = [row for row in rows if row is not None]
-        self.rows += done
-        return done
+        # Jobs share the first sweep. Only one that finds it complete comes to a second.
+        job, folder = self._job if self._sweeps == 1 else None, self._cells / str(self._sweeps)
+        found = sweeps.measured(functools.partial(measure, own), list(cells), folder, job, parallel, self._progress)
+        kept = [each for each in found if each]
+        if len(kept) < len(found):
+            raise Unfinished(f"{len(found) - len(kept)} of {len(found)} cells are left to other jobs")
+        self.reused_cells += sum(each.reused for each in kept)
+        self.reused_seconds += sum(each.seconds for each in kept if each.reused)
+        self.rows += (rows := [each.row for each in kept])
+        return rows
 
     def claim(
         self, statement: str, measured: Any, relation: str, bound: float, origin: Origin, *, judged: bool = True
@@ -122,24 +114,3 @@ class Run:
         """Start the result's figure, and return its matplotlib axes, each `aspect` times as wide as high."""
         self.drawn, axes = figures.blank(panels, aspect)
         return axes
-
-    def _kept(self, path: Path) -> Row | None:
-        try:
-            kept = json.loads(path.read_bytes())
-            row, seconds = dict(kept["row"]), float(kept["seconds"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return None  # not measured yet, or damaged
-        self.reused_cells += 1
-        self.reused_seconds += seconds
-        return row
-
-
-def _measure(run: Run, measure: Callable[..., Mapping[str, Any]], cell: Mapping[str, Any], path: Path) -> Row:
-    start = time.perf_counter()
-    row = files.plain({**cell, **measure(run, **cell)}, keep_nan=True)
-    files.write(path, json.dumps({"row": row, "seconds": time.perf_counter() - start}).encode())
-    return row
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(files.as_json(value)).hexdigest()[:16]

@@ -1,17 +1,19 @@
 """Result files, each written whole or not at all."""
 
 import csv
+import hashlib
 import io
 import json
 import math
 import os
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 
 def write(path: Path, content: bytes | Iterable[bytes]) -> None:
-    pending = path.with_name(f".{path.name}.{os.getpid()}.pending")
+    pending = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.pending")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -41,6 +43,10 @@ def plain(value: Any, keep_nan: bool = False) -> Any:
 
 def as_json(value: Any) -> bytes:
     return (json.dumps(plain(value), indent=2) + "\n").encode()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(as_json(value)).hexdigest()[:16]
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:

@@ -1,12 +1,17 @@
 """Run an experiment and store its result."""
 
+import contextlib
+import copy
 import dataclasses
+import difflib
 import importlib.metadata
 import inspect
 import os
 import platform
 import shutil
 import time
+import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +19,11 @@ import jax
 
 from attnlab.results import figures, files
 from attnlab.results.claims import Claim
-from attnlab.results.experiment import Experiment, Progress, Run, digest
+from attnlab.results.experiment import Experiment, Run, Unfinished
+from attnlab.results.sweeps import Progress
 
 FORMAT, VERSION = "attnlab-result", 1
+ERROR = "error.txt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,42 +49,80 @@ def reproduce(
     *,
     fresh: bool = False,
     progress: Progress | None = None,
+    changes: Mapping[str, Any] | None = None,
+    job: str | None = None,
 ) -> Result:
     """Run `experiment`, and write result.json, table.csv and the figure to `out/name`.
 
     Cells that a run with the same code, settings, seed and device finished are reused, unless `fresh`.
-    `progress(done, total, next cell)` is called as a sweep goes on.
+    `progress(done, total, next cell)` is called as a sweep goes on. `changes` replaces settings, by names such as
+    "training.steps". With `job`, as for `sweep`, all but the last job to finish raise `Unfinished`.
     """
-    if scale not in experiment.scales:
-        raise ValueError(f"{experiment.name} has the scales {', '.join(experiment.scales)}, not {scale!r}")
-    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise ValueError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
-    folder, settings = Path(out).expanduser() / experiment.name, experiment.scales[scale].settings
+    settings, folder = settings_of(experiment, scale, seed, changes), Path(out).expanduser() / experiment.name
+    if fresh and job is not None:
+        raise ValueError("fresh would remove the other jobs' cells: use it without job")
     setup = {"name": experiment.name, "scale": scale, "seed": seed, "settings": settings, **machine()}
-    cells = folder / "cells" / digest([setup, _sources(experiment), jax.dtypes.canonicalize_dtype(float).name])
+    cells = folder / "cells" / files.digest([setup, _sources(experiment), jax.dtypes.canonicalize_dtype(float).name])
     if fresh:
         shutil.rmtree(cells, ignore_errors=True)
     files.write(cells / "setup.json", files.as_json(setup))  # also finds out early if `out` cannot be written
 
     start = time.perf_counter()
-    run = Run(settings, seed, cells, progress)
-    with figures.style():
-        experiment.run(run)
-        drawn = {f"figure.{kind}": figures.render(run.drawn, kind) for kind in ("png", "pdf") if run.drawn}
+    run = Run(settings, seed, cells, progress, job)
+    try:
+        with figures.style():
+            experiment.run(run)
+            drawn = {f"figure.{kind}": figures.render(run.drawn, kind) for kind in ("png", "pdf") if run.drawn}
+    except Exception as error:
+        if not isinstance(error, Unfinished):
+            note_crash(folder, error)
+        raise
     if not run.claims:
         raise ValueError(f"{experiment.name} stated no claim: call run.claim")
     seconds = time.perf_counter() - start + run.reused_seconds
 
     about = {name: getattr(experiment, name) for name in ("claim", "paper", "differs")}
+    about |= {"changes": changes or {}, "file": _own_file(experiment)}
     claims = [dataclasses.asdict(claim) for claim in run.claims]
     record = {"format": FORMAT, "version": VERSION, **setup, **about, "seconds": seconds, "claims": claims}
     contents = {"table.csv": files.as_csv(run.rows), **drawn, "result.json": files.as_json(record)}
     # result.json goes first and comes back last, so it never stands beside another run's table or figure.
-    for name in ("result.json", "figure.png", "figure.pdf"):
+    for name in ("result.json", ERROR, "figure.png", "figure.pdf"):
         (folder / name).unlink(missing_ok=True)
     for name, content in contents.items():
         files.write(folder / name, content)
     return Result(experiment.name, folder, tuple(run.claims), seconds, run.reused_cells)
+
+
+def settings_of(experiment: Experiment, scale: str, seed: int, changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check what a run is asked for, and return its settings."""
+    if scale not in experiment.scales:
+        raise ValueError(f"{experiment.name} has the scales {', '.join(experiment.scales)}, not {scale!r}")
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise ValueError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
+    settings = copy.deepcopy(dict(experiment.scales[scale].settings))
+    for name, value in (changes or {}).items():
+        (*path, last), place = name.split("."), settings
+        for part in path:
+            place = place[part] if isinstance(place.get(part), dict) else {}
+        if last not in place:
+            near = difflib.get_close_matches(last, place, n=1) or place or settings
+            raise ValueError(f"{experiment.name} has no setting {name!r}: it has {', '.join(near)}")
+        if None not in (value, place[last]) and _kind(value) != _kind(place[last]):
+            raise ValueError(f"the setting {name} must be {_kind(place[last])}, as {place[last]!r} is, not {value!r}")
+        place[last] = value
+    return settings
+
+
+def _kind(value: Any) -> str:
+    kinds = {bool: "true or false", int | float: "a number", list | tuple | range: "a list", str: "text"}
+    return next((name for kind, name in kinds.items() if isinstance(value, kind)), "a table")
+
+
+def note_crash(folder: Path, error: BaseException) -> None:
+    """Leave the traceback for the report. The next run that ends removes it."""
+    with contextlib.suppress(ValueError):
+        files.write(folder / ERROR, "".join(traceback.format_exception(error)).encode(errors="replace"))
 
 
 def machine() -> dict[str, Any]:
@@ -88,11 +133,21 @@ def machine() -> dict[str, Any]:
     return {"versions": {"python": platform.python_version(), **packages}, "device": kind}
 
 
+def _file(experiment: Experiment) -> Path:
+    function = inspect.unwrap(getattr(experiment.run, "func", experiment.run))
+    return Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
+
+
+def _own_file(experiment: Experiment) -> str | None:
+    """The name of the file of a user's experiment."""
+    built_in = getattr(experiment.run, "__module__", "").startswith("attnlab.")
+    return _file(experiment).name if _file(experiment).is_file() and not built_in else None
+
+
 def _sources(experiment: Experiment) -> list[str]:
     """What a cell's value depends on: the library, the experiment's file, and helpers such as `_x.py` beside it."""
     paths = sorted(Path(__file__).parents[1].rglob("*.py"))
-    function = inspect.unwrap(getattr(experiment.run, "func", experiment.run))
-    own = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
+    own = _file(experiment)
     # Code with no file, as in a notebook, may have changed unseen, so its cells are never reused.
     texts = [own.read_text("utf-8", "replace") if own.is_file() else os.urandom(8).hex()]
     paths += sorted(own.parent.glob("_*.py")) if own.is_file() else []

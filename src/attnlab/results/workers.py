@@ -1,5 +1,6 @@
 """Jobs side by side, one to a core. A small model gains almost nothing from a second core of its own."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import jax
@@ -22,15 +24,37 @@ def finished(jobs: Sequence[Callable[[], Any]], parallel: bool) -> Iterator[tupl
     if not parallel or count < 2 or jax.default_backend() != "cpu":
         yield from ((number, job()) for number, job in enumerate(jobs))
         return
+    with _pool([cores[worker::count] for worker in range(count)]) as pool:
+        futures = {pool.submit(job): number for number, job in enumerate(jobs)}
+        yield from ((futures[future], future.result()) for future in as_completed(futures))
+
+
+class Apart(contextlib.ExitStack):
+    """Calls functions in one other process, and starts a new one if that dies."""
+
+    _worker: ProcessPoolExecutor | None = None
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._worker = self._worker or self.enter_context(_pool([None]))
+        try:
+            return self._worker.submit(function, *arguments, **keywords).result()
+        except BrokenProcessPool:
+            self.close()
+            self._worker = None
+            raise RuntimeError("its process was killed, perhaps for lack of memory") from None
+
+
+@contextlib.contextmanager
+def _pool(cores: Sequence[list[int] | None]) -> Iterator[ProcessPoolExecutor]:
+    """A worker for each list of cores; None leaves it the whole machine. They end when the block is left."""
     context = multiprocessing.get_context("spawn")
     shares, (alive, keep_alive) = context.SimpleQueue(), context.Pipe(duplex=False)
-    for worker in range(count):
-        shares.put(cores[worker::count])
+    for share in cores:
+        shares.put(share)
     start = functools.partial(_start, shares, alive, jax.config.values["jax_enable_x64"])
-    with ProcessPoolExecutor(count, context, start) as pool:
+    with ProcessPoolExecutor(len(cores), context, start) as pool:
         try:
-            futures = {pool.submit(job): number for number, job in enumerate(jobs)}
-            yield from ((futures[future], future.result()) for future in as_completed(futures))
+            yield pool
         except BaseException:
             keep_alive.close()
             raise
@@ -43,7 +67,8 @@ def _start(shares: Any, alive: Any, x64: bool) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, shares.get())
-    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", x64)
+    if (cores := shares.get()) is not None:
+        jax.config.update("jax_platforms", "cpu")
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cores)
