@@ -59,6 +59,8 @@ def test_pair_sums_are_those_over_all_collisions(causal, queries):
     # One table with a few huge buckets, and one with many small ones.
     codes = [rng.integers(0, [[[3]], [[200]]], (2, n, 1)).astype(np.uint32) for n in (queries, 150)]
     live = rng.random((2, 150)) < 0.8
+    # So few keys are the third of their bucket that the second table takes the short sort.
+    codes[0][1, -2:], codes[1][1, :4], live[1, :4] = 200, 200, True
     (a, x), (b, y) = (rng.standard_normal((2, n, 4), np.float32) for n in (queries, 150))
     hits = ((codes[0] == codes[1].swapaxes(1, 2)) & live[:, None]).sum(0)
     pairs = (np.tril(hits) if causal else hits) * (a @ b.T)

@@ -53,26 +53,45 @@ def _backward(causal: bool, saved: tuple[Coded, Coded], gradients: Totals) -> tu
 bucket_sums.defvjp(_forward, _backward)
 
 
+def sort_out(table: tuple[Array, ...], causal: bool) -> tuple[list[Array], Array, Array]:
+    """For one table: the keys that each query reads in place, then the buckets of the queries and keys left."""
+    q_bucket, k_bucket = first_keys(*table)
+    keys = len(k_bucket)
+    index, own, picks = jnp.arange(keys, dtype=jnp.int32), k_bucket, [q_bucket]
+    for _ in range(IN_PLACE):
+        k_bucket = jnp.where(own == index, keys, k_bucket)
+        following = jnp.full(keys, keys, jnp.int32).at[k_bucket].min(index, mode="drop")
+        own = take(following, k_bucket, keys)
+        picks.append(take(following, q_bucket, keys))
+    if causal:
+        picks = [jnp.where(pick <= index, pick, keys) for pick in picks]
+    return picks[:-1], jnp.where(picks[-1] < keys, q_bucket, keys), k_bucket
+
+
+def over_picks(picks: list[Array], none: int, step: Callable[[State, Array, Array], State], state: State) -> State:
+    """Fold `step(state, key, times)` over each query's distinct picks, in rising order. Most tables pick alike."""
+    rows = [row for pick in picks for row in pick]
+
+    def above(last: Array | int) -> Array:
+        return functools.reduce(jnp.minimum, (jnp.where(row > last, row, none) for row in rows))
+
+    def body(both: tuple[State, Array]) -> tuple[State, Array]:
+        state, pick = both
+        times = functools.reduce(jnp.add, ((row == pick).astype(jnp.int32) for row in rows))
+        return step(state, pick, jnp.where(pick < none, times, 0)), above(pick)
+
+    return jax.lax.while_loop(lambda both: (both[1] < none).any(), body, (state, above(-1)))[0]
+
+
 def _sums(q: Coded, k: Coded, v: Array, causal: bool) -> Totals:
     keys = len(v)
-    index = jnp.arange(keys, dtype=jnp.int32)
+    picks, q_buckets, k_buckets = jax.lax.map(functools.partial(sort_out, causal=causal), (*q, *k))
+    counts = (jnp.concatenate(picks) < keys).sum(0).astype(v.dtype)
 
-    def sort_out(table: tuple[Array, ...]) -> tuple[list[Array], Array, Array]:
-        """The keys that each query reads in place, then the buckets of the queries and keys that are left."""
-        q_bucket, k_bucket = first_keys(*table)
-        own, picks = k_bucket, [q_bucket]
-        for _ in range(IN_PLACE):
-            k_bucket = jnp.where(own == index, keys, k_bucket)
-            following = jnp.full(keys, keys, jnp.int32).at[k_bucket].min(index, mode="drop")
-            own = take(following, k_bucket, keys)
-            picks.append(take(following, q_bucket, keys))
-        if causal:
-            picks = [jnp.where(pick <= index, pick, keys) for pick in picks]
-        return picks[:-1], jnp.where(picks[-1] < keys, q_bucket, keys), k_bucket
+    def add_pick(sums: Array, pick: Array, times: Array) -> Array:
+        return sums + times[:, None].astype(v.dtype) * take(v, pick, 0)
 
-    picks, q_buckets, k_buckets = jax.lax.map(sort_out, (*q, *k))
-    sums = functools.reduce(jnp.add, (take(v, row, 0) for pick in picks for row in pick))
-    counts = functools.reduce(jnp.add, ((pick < keys).sum(0).astype(v.dtype) for pick in picks))
+    sums = over_picks(picks, keys, add_pick, jnp.zeros((len(counts), v.shape[1]), v.dtype))
 
     def add_table(totals: Totals, buckets: tuple[Array, Array]) -> tuple[Totals, None]:
         return _add_through_table(totals, *buckets, v, causal), None

@@ -52,8 +52,7 @@ class HashedKernel(CheckedKernel):
 
     def _weights(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Weights:
         q, k = jax.lax.stop_gradient((wide(q), wide(k)))
-        allowed = visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask)
-        hits = jnp.where(allowed, self._over_tables(_collisions, q, k, rng), 0)
+        hits = self._hits(q, k, causal, key_mask, rng)
         return hits.astype(q.dtype) / jnp.maximum(hits.sum(-1, keepdims=True), 1).astype(q.dtype)
 
     def _attend(
@@ -62,12 +61,15 @@ class HashedKernel(CheckedKernel):
         q, k = jax.lax.stop_gradient((wide(q), wide(k)))
         v = v.swapaxes(1, 2)
         if _is_short(q, k):
-            allowed = visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask)
-            hits = jnp.where(allowed, self._over_tables(_collisions, q, k, rng), 0)
+            hits = self._hits(q, k, causal, key_mask, rng)
             sums, counts = weighted_sum(hits.astype(v.dtype), v, "highest"), hits.sum(-1).astype(v.dtype)
         else:
             sums, counts = self._by_bucket(bucket_sums, q, k, (v,), causal, key_mask, rng)
         return (sums / jnp.maximum(jax.lax.stop_gradient(counts), 1)[..., None]).swapaxes(1, 2)
+
+    def _hits(self, q: Queries, k: Keys, causal: bool, key_mask: KeyMask | None, rng: Array | None) -> Array:
+        allowed = visible(jnp.arange(q.shape[1]), k.shape[1], causal, key_mask)
+        return jnp.where(allowed, self._over_tables(_collisions, q, k, rng), 0)
 
     def _by_bucket(
         self, f: Any, q: Queries, k: Keys, arrays: Any, causal: bool, key_mask: KeyMask | None, rng: Array | None

@@ -1,8 +1,9 @@
 """Sums over the pairs of a query and a key that share a bucket, without listing the pairs.
 
-In order of bucket, with each key ahead of the queries that see it, the pairs are those of a causal attention
-that starts anew at each bucket. It is taken a chunk at a time: densely within the chunk, and through one
-carried matrix for the bucket that runs on from the chunks before.
+A query meets the first keys of its bucket where they lie, as in the forward pass. In order of bucket, with each key
+ahead of the queries that see it, the other pairs are those of a causal attention that starts anew at each bucket.
+It is taken a chunk at a time: densely within the chunk, and through one carried matrix for the bucket that runs on
+from the chunks before.
 """
 
 import functools
@@ -12,8 +13,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
-from attnlab.attention.buckets import Coded, take
-from attnlab.attention.numbering import first_keys
+from attnlab.attention.buckets import Coded, over_picks, sort_out, take
 
 
 def pair_sums(
@@ -36,14 +36,21 @@ def _sums(q: Coded, k: Coded, a: Array, b: Array, x: Array, y: Array, causal: bo
     time = 2 * (index % keys) + (index >= keys) if causal else index
     size = 32 if jax.default_backend() == "cpu" else 512
 
-    def add_table(total: Array, table: tuple[Array, ...]) -> tuple[Array, None]:
-        q_bucket, k_bucket = first_keys(*table)
+    def ordered(room: int, bucket: Array) -> tuple[Array, Array]:
+        """The buckets and rows that take part, of which there are `room` at most, in order and in chunks."""
+        places = jnp.where(bucket < keys, jnp.cumsum(bucket < keys, dtype=jnp.int32) - 1, room)
+        rows = jnp.full(room, items, jnp.int32).at[places].set(index, mode="drop")
+        both = jax.lax.sort((take(bucket, rows, items), take(time, rows, 0), rows), num_keys=2, is_stable=False)[::2]
+        bucket, rows = (jnp.pad(z, (0, items - room + -items % size), constant_values=items) for z in both)
+        return bucket.reshape(-1, size), rows.reshape(-1, size)
+
+    def add_table(total: Array, table: tuple[Array, Array]) -> tuple[Array, None]:
+        q_bucket, k_bucket = table
         wanted = jnp.zeros(keys + 1, bool).at[q_bucket].set(True)
         bucket = jnp.concatenate([jnp.where(wanted[k_bucket], k_bucket, keys), q_bucket])
-        bucket, _, rows = jax.lax.sort((bucket, time, index), num_keys=2, is_stable=False)
-        rows = jnp.where(bucket < keys, rows, items)
-        chunks = -(-(bucket < keys).sum(dtype=jnp.int32) // size)
-        bucket, rows = (jnp.pad(z, (0, -items % size), constant_values=items).reshape(-1, size) for z in (bucket, rows))
+        count, few = (bucket < keys).sum(dtype=jnp.int32), items // 32 + 1
+        sorts = (functools.partial(ordered, room) for room in (few, items))  # most inputs need only the short sort
+        (bucket, rows), chunks = jax.lax.cond(count <= few, *sorts, bucket), -(-count // size)
 
         def sweep(total: Array, backwards: bool) -> Array:
             """Queries gather from the keys before them or, `backwards`, keys from the queries after them."""
@@ -64,5 +71,11 @@ def _sums(q: Coded, k: Coded, a: Array, b: Array, x: Array, y: Array, causal: bo
 
         return sweep(sweep(total, False), True), None
 
-    total = jax.lax.scan(add_table, jnp.zeros_like(outer), (*q, *k))[0]
-    return total[keys:], total[:keys]
+    picks, *left = jax.lax.map(functools.partial(sort_out, causal=causal), (*q, *k))
+    total = jax.lax.scan(add_table, jnp.zeros_like(outer), tuple(left))[0]
+
+    def meet(sums: tuple[Array, Array], pick: Array, times: Array) -> tuple[Array, Array]:
+        weight = jnp.where(times > 0, times.astype(a.dtype) * (a * take(b, pick, 0)).sum(1), 0)[:, None]
+        return sums[0] + weight * take(y, pick, 0), sums[1].at[pick].add(weight * x, mode="drop")
+
+    return over_picks(picks, keys, meet, (total[keys:], total[:keys]))

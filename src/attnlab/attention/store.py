@@ -44,7 +44,7 @@ def write(store: Store, k: Coded, v: Array, at: Any) -> Store:
             slots = slots.at[lanes, slot].min(jnp.where(k.live & (rows == none), positions, none))
             return slots, *_find(store._replace(slots=slots), k.codes, slot)
 
-        state = (store.slots, *_find(store, k.codes))
+        state: tuple[Array, ...] = (store.slots, *_find(store, k.codes))
         if v.shape[1] == 1:
             slots, rows = bid(state)[0], jnp.where(state[2] == none, positions, state[2])
         else:
