@@ -7,6 +7,8 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+import jax.numpy as jnp
+
 MEMORY_VARIABLE = "ATTNLAB_MAX_GIB"
 DEFAULT_GIB = 4.0
 
@@ -44,6 +46,20 @@ def known(what: str, name: Any, choices: Collection[str]) -> None:
 def broadcasts(name: str, shape: tuple[int, ...], target: tuple[int, ...], axes: str) -> None:
     if len(shape) > len(target) or any(a not in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)):
         raise ValueError(f"{name} of shape {shape} does not broadcast to {axes} = {target}")
+
+
+def hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def precise_enough(what: str, needed: int, dtype: Any, mend: str) -> None:
+    """Refuse a dtype with fewer than `needed` significant bits."""
+    if needed > (has := jnp.finfo(dtype).nmant + 1):
+        raise ValueError(f"{what} needs {needed} bits of precision and {dtype} has {has}: {mend}")
 
 
 def settle(instance: Any, **fields: Any) -> None:

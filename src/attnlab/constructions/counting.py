@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from attnlab import _checks, _simplex, tasks
@@ -69,10 +68,9 @@ class ExactWeights:
             vocab=2, outputs=2, length=bits, width=heads, layers=1, heads=heads, attention=Softmax(), residual=False,
             norm=False, mlp_width=0, positions=None, readout=self.readout, dtype=dtype, precision="highest",
         )  # fmt: skip
-        needed, has = self.precision(), jnp.finfo(config.weight_dtype).nmant + 1
-        if needed > has:
-            mend = "build it under jax.enable_x64" if needed <= 53 else "evaluate it with exact_symmetric"
-            raise ValueError(f"this model needs {needed} bits of precision and {config.weight_dtype} has {has}: {mend}")
+        needed = self.precision()
+        mend = "build it under jax.enable_x64" if needed <= 53 else "evaluate it with exact_symmetric"
+        _checks.precise_enough("this model", needed, config.weight_dtype, mend)
         bit, ones = np.eye(heads, 1)[..., None], np.ones((heads, 1))
         layer = {
             "query": (0 * bit * ones, ones),

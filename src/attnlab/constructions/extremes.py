@@ -80,12 +80,7 @@ def _config(length: int, values: int, **fields: Any) -> Config:
 
 
 def _require_precision(config: Config, needed: int) -> None:
-    has = jnp.finfo(config.weight_dtype).nmant + 1
-    if needed > has:
-        raise ValueError(
-            f"this model needs {needed} bits of precision and {config.weight_dtype} has {has}: "
-            "use smaller sizes, or float64"
-        )
+    _checks.precise_enough("this model", needed, config.weight_dtype, "use smaller sizes, or float64")
 
 
 def _assemble(config: Config, embedding: Any, key: Any, value: Any, readout: Any, bias: Any) -> Transformer:

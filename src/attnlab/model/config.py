@@ -136,10 +136,8 @@ class Config:
                 raise ValueError(f"attention must be a kernel, with __call__ and weights, not {part!r}")
             if name != "attention" and not isinstance(part, Part | None):
                 raise ValueError(f"{name} must be a part, with build(config, rngs), or None, not {part!r}")
-            try:
-                hash(part)
-            except TypeError:
-                raise ValueError(f"{name} must be a frozen dataclass of plain values: {part!r}") from None
+            if not _checks.hashable(part):
+                raise ValueError(f"{name} must be a frozen dataclass of plain values: {part!r}")
 
     @property
     def qk_dim(self) -> int:

@@ -27,7 +27,7 @@ def to_transformer(protocol: Protocol, attention: Kernel | None = None, *, dtype
     stages(protocol)
     vocab, machines = _checks.whole("the protocol's vocab", getattr(protocol, "vocab", None)), protocol.machines
     # Compiled code is kept by the protocol's value, so that must not change.
-    if not getattr(getattr(protocol, "__dataclass_params__", None), "frozen", False) or not _hashable(protocol):
+    if not getattr(getattr(protocol, "__dataclass_params__", None), "frozen", False) or not _checks.hashable(protocol):
         raise ValueError(f"a protocol must be a frozen dataclass of plain values, not {protocol!r}")
     part = Machine(protocol, isinstance(attention, Anna))
     sizes, digits = layout(protocol, part.hashed), Digits()
@@ -48,10 +48,7 @@ def to_transformer(protocol: Protocol, attention: Kernel | None = None, *, dtype
         + 3
         + (getattr(attention, "tables", 1) - 1).bit_length()
     )
-    if needed > (has := jnp.finfo(dtype).nmant + 1):
-        raise ValueError(
-            f"this protocol needs {needed} bits of precision and {dtype} has {has}: lower its bits, or use float64"
-        )
+    _checks.precise_enough("this protocol", needed, dtype, "lower its bits, or use float64")
     entries = config.width * (vocab + 2 * config.layers * heads * (sizes.head_dim + sizes.value_dim))
     _checks.fits_in_memory(
         f"a model of width {config.width:,}", entries * dtype.itemsize, "lower messages, or raise levels"
@@ -74,11 +71,3 @@ def to_transformer(protocol: Protocol, attention: Kernel | None = None, *, dtype
         weights |= {f"layers.{number}.{name}.kernel": kernel for name, kernel in layer.items()}
         weights[f"layers.{number}.tokenwise.action"] = action
     return Transformer.from_weights(config, weights, directions=spans)
-
-
-def _hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
