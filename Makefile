@@ -44,7 +44,7 @@ token-complexity: $(VENV)/.hub
 $(RESULTS): $(VENV)/.core
 	@$(BIN)/attnlab reproduce $@ $(FLAGS)
 
-bench: $(VENV)/.bench ## ANNA and a training step beside PyTorch (installs PyTorch)
+bench: $(VENV)/.bench ## ANNA, decoding and a training step beside their peers (installs PyTorch)
 	@$(BIN)/python -m benchmarks --out "$(OUT)" $(ARGS)
 
 test: $(VENV)/.dev ## run the tests

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -89,7 +88,6 @@ def torch_step(model: Transformer, compiled: bool, seed: int) -> Callable[[], fl
 
 
 def time_training(trainer: str, steps: int, seed: int) -> dict[str, Any]:
-    jax.config.update("jax_platforms", "cpu")
     model, marks = Transformer(CONFIG, rngs=nnx.Rngs(seed)), [(time.perf_counter(), 0.0)]
 
     def mark(record: dict[str, Any]) -> None:
