@@ -1,10 +1,9 @@
-import dataclasses
 import json
 
 import pytest
 
 from attnlab import constructions
-from attnlab.cli import experiments, main
+from attnlab.cli import main
 
 
 def test_list_names_every_result(capsys):
@@ -25,15 +24,47 @@ def test_reproduce_judges_the_real_model(tmp_path, capsys, monkeypatch):
     assert "fails" in capsys.readouterr().out
 
 
-def test_without_a_name_all_run_and_a_failure_stops_none(tmp_path, monkeypatch):
-    def toy(name, value):
-        real = next(iter(experiments.catalogue().values()))
-        return dataclasses.replace(real, name=name, run=lambda run: run.claim("zero", value, "==", 0, "paper"))
+TOY = """
+import os
+from attnlab import results
 
-    toys = {"a": toy("a", 1), "b": toy("b", 0)}
-    monkeypatch.setattr(experiments, "catalogue", lambda: toys)
-    assert main(["reproduce", "--out", str(tmp_path)]) == 1
-    assert len(list(tmp_path.glob("*/result.json"))) == 2
+def main(run):
+    run.sweep(lambda run, n: {{"calls": open("calls", "a").write("{name}")}}, results.grid(n=[1, 2]))
+    run.claim("<b>zero</b>", {value}, "==", 0, "paper")
+
+scales = {{"laptop": results.Scale("1 s", {{"inner": {{"value": 0}}}})}}
+EXPERIMENT = results.Experiment(name="{name}", claim="c", paper="", differs="", scales=scales, run=main)
+"""
+
+
+def toys(monkeypatch, folder, **values):
+    monkeypatch.chdir(folder)
+    for name, value in values.items():
+        (folder / f"toy_{name}.py").write_text(TOY.format(name=name, value=value))
+    return [f"toy_{name}.py" for name in values]
+
+
+def test_no_failure_crash_or_kill_stops_the_rest_and_a_second_call_goes_on(tmp_path, monkeypatch):
+    files = toys(monkeypatch, tmp_path, a="1", b="1 / 0", c="os._exit(9)", d="0")
+    assert main(["reproduce", *files]) == 1
+    assert {path.parent.name for path in tmp_path.glob("results/*/result.json")} == {"a", "d"}
+    assert main(["reproduce", files[-1]]) == 0
+    assert (tmp_path / "calls").read_text() == "aabbccdd"
+
+    assert main(["report"]) == 0
+    page = (tmp_path / "results/index.html").read_text()
+    assert "2 crashed" in page and "1 hold, 1 fail" in page and "ZeroDivisionError" in page and "killed" in page
+    assert "&lt;b&gt;zero" in page and "<b>zero" not in page
+    assert "attnlab reproduce toy_d.py --scale laptop --seed 0" in page
+
+
+def test_settings_change_and_jobs_share_the_cells(tmp_path, monkeypatch, capsys):
+    command = ["reproduce", *toys(monkeypatch, tmp_path, e="run.settings.inner['value']"), "--set", "inner.value=3"]
+    assert main([*command, "--job", "1/2"]) == 0
+    assert "left to other jobs" in capsys.readouterr().out and not (tmp_path / "results/e/result.json").exists()
+    assert main([*command, "--job", "0/2"]) == 1
+    assert json.loads((tmp_path / "results/e/result.json").read_text())["claims"][0]["measured"] == 3
+    assert (tmp_path / "calls").read_text() == "ee"
 
 
 @pytest.mark.parametrize(
@@ -44,6 +75,11 @@ def test_without_a_name_all_run_and_a_failure_stops_none(tmp_path, monkeypatch):
         ("--seed", "reproduce --sede 1"),
         ("seed", "reproduce --seed -1"),
         ("reproduce", "repro"),
+        ("has no setting 'lenght': it has length", "reproduce khop-long --set lenght=4"),
+        ("must be a list", "reproduce khop-long --set lengths=long"),
+        ("I/N", "reproduce khop-long --job 2/2"),
+        ("no file", "reproduce missing.py"),
+        ("no result in", "report --out missing"),
         ("at least 8192", "demo --length 5"),
     ],
 )

@@ -16,6 +16,12 @@ TASKS = {
     tasks.Dyck(length=8): {"length": 10, "hard": 1},
     tasks.Match2(length=6, modulus=11): {"length": 7, "modulus": 13, "balanced": True},
     tasks.MinMax(length=5, values=7): {"length": 6, "values": 9},
+    tasks.Recall(length=8, pairs=3, keys=5, values=4): {"length": 9, "pairs": 2, "keys": 6, "values": 3},
+    tasks.Copy(length=6, letters=3): {"length": 8, "letters": 4},
+    tasks.LinearRegression(length=5, dim=2): {"length": 6, "dim": 3, "noise": 0.1},
+    tasks.SingleLocation(dim=3): {"length": 4, "dim": 4, "signal": 1, "seed": 1},
+    tasks.RunningSums(3, 4, 0.3): {"horizon": 4, "modulus": 5, "noise": 0, "absorbing": False, "chain": False},
+    tasks.MixedLengths(tasks.Copy(letters=3), (2, 4)): {"task": tasks.Copy(), "lengths": (4,), "argument": "letters"},
 }
 KEY = jax.random.key(0)
 
@@ -25,8 +31,11 @@ pytestmark = pytest.mark.parametrize("task", TASKS, ids=lambda task: type(task).
 def test_batches_fit_the_sizes(task):
     batch = task.sample(KEY, 64)
     assert isinstance(task, tasks.Task)
-    assert batch.tokens.shape == batch.targets.shape[:2] == batch.mask.shape == (64, task.length)
-    assert set(np.unique(batch.tokens)) <= set(range(task.vocab))
+    assert batch.tokens.shape[:2] == batch.targets.shape[:2] == batch.mask.shape == (64, task.length)
+    if batch.tokens.dtype.kind == "f":
+        assert batch.tokens.shape[2:] == (task.vocab,)
+    else:
+        assert batch.tokens.ndim == 2 and set(np.unique(batch.tokens)) <= set(range(task.vocab))
     if batch.targets.dtype.kind == "f":
         assert batch.targets.shape[2:] == (task.outputs,)
     else:

@@ -42,7 +42,8 @@ class Grid:
         return int(any("failure" in row for row in rows))
 
     def _train(self, cell: dict[str, Any]) -> Train:
-        return dataclasses.replace(self.base, **{k: Path(x) if k == "init" else x for k, x in cell.items()})
+        changes: dict[str, Any] = {name: Path(x) if name == "init" else x for name, x in cell.items()}
+        return dataclasses.replace(self.base, **changes)
 
     def _measure(self, folder: str, **cell: Any) -> dict[str, Any]:
         train = dataclasses.replace(self._train(cell), out=self.base.out / folder)

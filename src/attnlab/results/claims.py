@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 Origin = Literal["paper", "extension", "control"]
 Verdict = Literal["holds", "fails", "not judged"]
@@ -34,7 +34,7 @@ class Claim:
 
     @classmethod
     def judge(
-        cls, statement: str, measured: Any, relation: str, bound: float, origin: Origin, judged: bool = True
+        cls, statement: str, measured: Any, relation: str, bound: float, origin: str, judged: bool = True
     ) -> "Claim":
         """Compare `measured` with `bound`. A measurement that is missing or not finite fails."""
         if relation not in _RELATIONS:
@@ -44,4 +44,4 @@ class Claim:
         value = float(measured) if measured is not None and math.isfinite(measured) else None
         holds = value is not None and _RELATIONS[relation](value, bound)
         verdict: Verdict = "not judged" if not judged else "holds" if holds else "fails"
-        return cls(statement, f"{relation} {bound:.6g}", value, verdict, origin)
+        return cls(statement, f"{relation} {bound:.6g}", value, verdict, cast(Origin, origin))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from attnlab.results import figures, files, sweeps
-from attnlab.results.claims import Claim, Origin
+from attnlab.results.claims import Claim
 from attnlab.results.sweeps import Progress, Row
 
 SCALES = ("smoke", "laptop", "paper")
@@ -102,7 +102,7 @@ class Run:
         return rows
 
     def claim(
-        self, statement: str, measured: Any, relation: str, bound: float, origin: Origin, *, judged: bool = True
+        self, statement: str, measured: Any, relation: str, bound: float, origin: str, *, judged: bool = True
     ) -> None:
         """State that `measured` stands in `relation` (==, <=, <, >= or >) to `bound`.
 
