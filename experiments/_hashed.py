@@ -5,18 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
-from attnlab import Config, Transformer, training
+from attnlab import Transformer, training
 from attnlab.attention import Anna
 from attnlab.results import Run, heat_map
 
 PAPER = "Fast attention mechanisms: a tale of parallelism (2509.09001)"
-
-
-def trained(task: Any, seed: int, model: dict[str, Any], settings: dict[str, Any]) -> Transformer:
-    start = Transformer(Config.for_task(task, **model), rngs=nnx.Rngs(seed))
-    return training.train(start, task, seed=seed, eval_every=0, log_every=500, **settings)
 
 
 def scores(run: Run, model: Transformer, task: Any, sizes: Sequence[Sequence[int]], seed: int) -> dict[str, Any]:

@@ -7,10 +7,9 @@ import numpy as np
 
 from attnlab import tasks, training
 from attnlab.attention import Anna, Softmax
+from attnlab.experiments import _hashed, _training
 from attnlab.model import Rotary
 from attnlab.results import Experiment, Run, Scale
-
-from . import _hashed
 
 DIRECT, UNDAMPED, RECIPE = "through the hashes", "the same, damping 0", "softmax, then ANNA"
 
@@ -32,7 +31,7 @@ def measure(run: Run, job: str, method: str, seed: int) -> dict[str, Any]:
         }
     anna = Anna(tables, hashes, run.seed, damping=0 if method == UNDAMPED else 4)
     kernel = Softmax(2 if hops else 0.1, cosine=True) if method == RECIPE else anna
-    model = _hashed.trained(task, seed, sizes | {"attention": kernel}, {"steps": steps, "learning_rate": s.rate})
+    model = _training.models(task, [seed], sizes | {"attention": kernel}, {"steps": steps, "learning_rate": s.rate})[0]
     # The recipe is not tied to a number of hashes, so it gets the best of several, chosen on the test data.
     tried = [(tables, count) for count in (1, 2, 4, 8) if count <= hashes] if method == RECIPE else [(tables, hashes)]
     found = _hashed.scores(run, model, task, tried, seed)

@@ -7,16 +7,15 @@ import numpy as np
 
 from attnlab import tasks, training
 from attnlab.attention import Anna, Softmax
+from attnlab.experiments import _hashed, _training
 from attnlab.results import Experiment, Run, Scale
-
-from . import _hashed
 
 
 def measure(run: Run, seed: int) -> dict[str, Any]:
     s = run.settings
     task = tasks.KHop(s.length, min_hops=1, max_hops=1)
     sizes = {"width": s.width, "layers": 2, "heads": 1, "mlp_width": s.width}
-    model = _hashed.trained(task, seed, sizes | {"attention": Softmax(2, cosine=True)}, s.training)
+    model = _training.models(task, [seed], sizes | {"attention": Softmax(2, cosine=True)}, s.training)[0]
     softmax = training.evaluate(model, task, s.examples, seed).error
     grid = _hashed.scores(run, model, task, list(itertools.product(s.tables, s.hashes)), seed)
     # The paper's figure is that of its best size. The best size here is scored again, on other data.

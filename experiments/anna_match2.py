@@ -5,9 +5,8 @@ from typing import Any
 
 from attnlab import tasks, training
 from attnlab.attention import Softmax
+from attnlab.experiments import _hashed, _training
 from attnlab.results import Experiment, Run, Scale
-
-from . import _hashed
 
 TASK = tasks.Match2(length=32, modulus=37)
 
@@ -15,7 +14,7 @@ TASK = tasks.Match2(length=32, modulus=37)
 def measure(run: Run, seed: int) -> dict[str, Any]:
     s = run.settings
     sizes = {"width": 64, "layers": 1, "heads": 1, "mlp_width": s.mlp_width, "positions": None}
-    model = _hashed.trained(TASK, seed, sizes | {"attention": Softmax(0.1, cosine=True)}, s.training)
+    model = _training.models(TASK, [seed], sizes | {"attention": Softmax(0.1, cosine=True)}, s.training)[0]
     softmax = training.evaluate(model, TASK, s.examples, seed).error
     return {
         "softmax_error": softmax,

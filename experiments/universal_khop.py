@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from attnlab import tasks
+from attnlab.experiments import _embeddings as shared
+from attnlab.experiments._embeddings import FULL, NO_RESIDUAL, NONE, NORMS, PLAIN, RANDOM, SPARSE, picked
 from attnlab.results import Experiment, Run, Scale
-
-from . import _embeddings as shared
-from ._embeddings import FULL, NO_RESIDUAL, NONE, NORMS, PLAIN, RANDOM, SPARSE, picked
 
 GOAL = 0.99
 
