@@ -101,6 +101,7 @@ EXPERIMENT = Experiment(
     claim="Heads of a trained k-hop model attend to find applied once and twice, and the model needs those heads.",
     paper="Sanford, Hsu and Telgarsky, Transformers, parallel computation, and logarithmic depth (2402.09268)",
     differs="The ablations are this project's. A head matches at a weight of 0.5, and is replaced by its mean output. "
+    "A layer gives its best matching heads, and no more than it has other heads. "
     "Others from any layer include first-layer heads, which the matching ones build on: that is shown, not judged.",
     scales={
         "smoke": Scale("10 s", LAPTOP | SMOKE),

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from attnlab.cli import entry, main
 from attnlab.cli.experiments import catalogue
+from attnlab.results import pages
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -31,6 +34,31 @@ def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsy
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
     exec(compile(code, page.name, "exec"), {"__name__": __name__})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)$", code, re.M)
+
+
+def test_the_tutorials_commands_work_in_a_folder_of_ones_own(tmp_path, monkeypatch):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    assert [main(shlex.split(line)) for line in re.findall(r"^attnlab (.*)$", page, re.M)] == [0, 0, 0]
+    assert "3 hold, 0 fail" in (tmp_path / "results/index.html").read_text()
+
+
+def test_the_other_commands_and_files_in_the_docs_are_understood(tmp_path):
+    text = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"^attnlab (.*)$", blocks, re.M)]
+    for number, content in enumerate(re.findall(r"```toml\n(.*?)```", text, re.S)):
+        (tmp_path / str(number)).write_text(content)
+        commands.append(["train", str(tmp_path / str(number))])
+    parsed = [entry._parse(words) for words in commands if not {"run.toml", "mine.py"} & set(words)]
+    trainings = [getattr(each, "base", each) for each in parsed if hasattr(each, "base") or hasattr(each, "parsed")]
+    assert len(trainings) > 4 and all("task" in each.parsed([]) for each in trainings)
+
+
+def test_the_results_page_is_that_of_the_stored_results():
+    assert (ROOT / "docs/results.md").read_text() == pages.markdown(ROOT / "docs/stored"), "run `make docs`"
+    assert {path.name for path in (ROOT / "docs/stored").iterdir()} == catalogue().keys()
 
 
 def test_the_pins_satisfy_pyproject():
