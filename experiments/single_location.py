@@ -36,7 +36,9 @@ def start(task: tasks.SingleLocation, kernel: str, seed: int) -> Transformer:
     config = Config.for_task(task, width=task.dim, layers=1, heads=1, head_dim=1, attention=KERNELS[kernel], **bare)
     eye = np.eye(task.dim)
     fixed = {"embedding": eye, "layers.0.output.kernel": eye[None, :1], "readout.kernel": eye[:, :1]}
-    fixed |= {"layers.0.query.kernel": np.zeros((task.dim, 1, 1)), "layers.0.query.bias": np.ones((1, 1))}
+    # From a random start, k and v can both take the wrong sign. The linear risk then stays above L / (L + signal).
+    fixed |= {f"layers.0.{name}.kernel": np.zeros((task.dim, 1, 1)) for name in ("query", "key", "value")}
+    fixed |= {"layers.0.query.bias": np.ones((1, 1))}
     return Transformer(config, rngs=nnx.Rngs(seed)).with_weights(fixed)
 
 
@@ -104,7 +106,9 @@ EXPERIMENT = Experiment(
     claim="When the label depends on one marked token, softmax reaches the Bayes risk and linear attention does not.",
     paper="Duranthon, Marion, Boyer, Loureiro and Zdeborová, Statistical advantage of softmax attention (2509.21936)",
     differs="Only the spiked task, at one length, with endless data. The paper takes the dim to infinity; here it is "
-    "finite and the two hidden directions are at right angles. The tolerance of 0.02 is this project's.",
+    "finite and the two hidden directions are at right angles. The tolerance of 0.02 is this project's. Key and "
+    "value start at zero: from a random start, linear attention can learn both directions with the wrong sign and "
+    "stay above the paper's risk.",
     scales={
         "smoke": Scale("10 s", LAPTOP | {"signals": [4], "training": {"steps": 2}, "examples": 64, "judged": False}),
         "laptop": Scale("2 min", LAPTOP),
