@@ -94,7 +94,7 @@ EXPERIMENT = Experiment(
     "the parity model is one for all lengths, and is not causal.",
     scales={
         "smoke": Scale("15 s", LAPTOP | SMOKE),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("6 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | PAPER_SCALE),
     },
     run=main,

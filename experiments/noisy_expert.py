@@ -86,7 +86,8 @@ TRANSFORMER: dict[str, Any] = {
 LAPTOP = {"methods": list(ROLLOUTS), "noises": ["known", "unknown"], "table": TABLE, "transformer": TRANSFORMER}
 SMOKE = {
     **{"methods": ["greedy"], "noises": ["known"], "judged": False},
-    **{"table": TABLE | {"horizons": [2], "most": 256}, "transformer": TRANSFORMER | {"horizons": [2], "most": 64}},
+    "table": TABLE | {"horizons": [2], "most": 256},
+    "transformer": TRANSFORMER | {"horizons": [2], "most": 64, "training": {"batch_size": 32}},
 }
 PAPER_SCALE = {
     "table": TABLE | {"horizons": [8, 16, 24, 32], "most": 2**25},

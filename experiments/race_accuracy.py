@@ -79,7 +79,7 @@ EXPERIMENT = results.Experiment(
     "exponent is this project's. Inputs are Gaussian, and the sharpness is fixed where the paper trains it.",
     scales={
         "smoke": results.Scale("5 s", LAPTOP | SMOKE),
-        "laptop": results.Scale("1 min", LAPTOP),
+        "laptop": results.Scale("2 min", LAPTOP),
         "paper": results.Scale("not timed", LAPTOP | {"length": 2**15, "dim": 128, "repeats": 32}),
     },
     run=main,

@@ -98,7 +98,7 @@ EXPERIMENT = Experiment(
     "The hybrid with Linear first is shown and not judged: most seeds learn no more than Linear alone.",
     scales={
         "smoke": Scale("15 s", LAPTOP | SMOKE),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("6 min", LAPTOP),
         "paper": Scale("not timed", LAPTOP | PAPER_SCALE),
     },
     run=main,
