@@ -87,7 +87,7 @@ LAPTOP = {"methods": list(ROLLOUTS), "noises": ["known", "unknown"], "table": TA
 SMOKE = {
     **{"methods": ["greedy"], "noises": ["known"], "judged": False},
     "table": TABLE | {"horizons": [2], "most": 256},
-    "transformer": TRANSFORMER | {"horizons": [2], "most": 64, "training": {"batch_size": 32}},
+    "transformer": TRANSFORMER | {"horizons": [2], "most": 64, "training": {"batch_size": 32, "eval_every": 1}},
 }
 PAPER_SCALE = {
     "table": TABLE | {"horizons": [8, 16, 24, 32], "most": 2**25},
@@ -99,7 +99,8 @@ EXPERIMENT = Experiment(
     paper="Sriraman, Liu, Hsu and Block, Behavior cloning is not all you need (2606.30923)",
     differs="A slip takes the expert off the clean path for good. A method has arrived when its greedy chains are "
     "right 90% of the time. The loss is the forward divergence. The cubic bound is this project's reading of "
-    "polynomial. At laptop scale the transformer sums modulo 3, with more noise, so that short horizons show the gap.",
+    "polynomial. At laptop scale the transformer sums modulo 3, with more noise, so that short horizons show the gap. "
+    "Cloning that does not arrive counts with the limit on trajectories, so its ratios are lower bounds.",
     scales={
         "smoke": Scale("20 s", LAPTOP | SMOKE),
         "laptop": Scale("7 min", LAPTOP | {"judged": True}),

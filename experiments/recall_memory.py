@@ -95,7 +95,7 @@ EXPERIMENT = Experiment(
     paper="",
     differs="The task is that of arXiv 2312.04927. Every token is given with the one before it, in place of a short "
     "convolution. All kernels get the same steps and learning rate, so a low recall may also be slow learning. "
-    "The hybrid with Linear first is shown and not judged: most seeds learn no more than Linear alone.",
+    "The hybrid with Linear first is shown and not judged: it depends much on the seed.",
     scales={
         "smoke": Scale("15 s", LAPTOP | SMOKE),
         "laptop": Scale("6 min", LAPTOP),
