@@ -76,8 +76,8 @@ def compare(run: results.Run) -> None:
                 style |= {"color": f"C{number}", "marker": "os^D"[number]}
                 axes.loglog(*([row[name] for row in line] for name in ("length", "seconds")), **style)
         axes.set_xscale("log", base=2)
-        axes.set(xlabel="tokens", ylabel="seconds", title=mode)
-        axes.legend()
+        axes.set(xlabel="tokens", ylabel="seconds", title=mode, ylim=(axes.get_ylim()[0] / 10, None))
+        axes.legend(loc="lower right")
 
     table = display.table("mode", "input", "kernel", "ms", "recall", "x PyTorch", "compile s", "peak MiB")
     for row in rows.values():
@@ -99,6 +99,6 @@ EXPERIMENT = results.Experiment(
     claim="At a recall of 0.9, ANNA is far faster than softmax on long inputs, and linear in the length.",
     paper="",
     differs="The ANNA paper has no timings and no causal form.",
-    scales={"laptop": results.Scale("8 min", {"lengths": [4**power for power in range(5, 11)]})},
+    scales={"laptop": results.Scale("9 min", {"lengths": [4**power for power in range(5, 11)]})},
     run=compare,
 )

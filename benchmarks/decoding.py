@@ -69,6 +69,6 @@ EXPERIMENT = results.Experiment(
     claim="With Anna, Linear and Race a new token costs the same at any context length.",
     paper="",
     differs="The peer is the same model under softmax, with its cache of keys and values. Weights are random.",
-    scales={"laptop": results.Scale("3 min", {"contexts": [512, 4096, 32768]})},
+    scales={"laptop": results.Scale("2 min", {"contexts": [512, 4096, 32768]})},
     run=compare,
 )

@@ -58,6 +58,6 @@ EXPERIMENT = results.Experiment(
     claim="ANNA wins where a query's key is near it, and loses where it is far.",
     paper="",
     differs="Only the first job has a floor. The others show where ANNA stops winning.",
-    scales={"laptop": results.Scale("6 min", {"length": 2**14})},
+    scales={"laptop": results.Scale("5 min", {"length": 2**14})},
     run=compare,
 )
