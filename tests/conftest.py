@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import sys
 
 import jaxtyping
 import pytest
@@ -25,3 +26,9 @@ def x64():
 
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """A command adds the folder of a user's file to the path, and the next test's file may have the same name."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
