@@ -44,6 +44,23 @@ def test_the_tutorials_commands_work_in_a_folder_of_ones_own(tmp_path, monkeypat
     assert "3 hold, 0 fail" in (tmp_path / "results/index.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "written"),
+    [
+        ("training.md", [], ["khop.jsonl", *(f"runs/{run}/curve.png" for run in ("khop", "rotary", "copy", "train"))]),
+        ("sweeps.md", ["--job", "0/7"], ["runs/grid/table.csv"]),
+    ],
+)
+def test_the_training_commands_run_for_two_steps(name, flags, written, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / name).read_text()
+    monkeypatch.chdir(tmp_path)
+    for content, file in re.findall(r"```toml\n(# attnlab train (\S+).*?)```", page, re.S):
+        Path(file).write_text(content)
+    for words in map(shlex.split, re.findall(r"^(?:# )?attnlab (.*)$", page, re.M)):
+        assert main([*words, "--steps", "2", *flags] if words[0] == "train" else words) == 0, words
+    assert [file for file in written if not Path(file).exists()] == []
+
+
 def test_the_other_commands_and_files_in_the_docs_are_understood(tmp_path):
     text = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))
