@@ -53,7 +53,8 @@ def main(run: Run) -> None:
     names = [f"{row['weights']}, {row['features']}, depth {row['layers']}" for row in rows]
     for column, label in (("difference", "to the low-rank model"), ("difference_to_softmax", "control: to softmax")):
         axes.semilogx(np.ravel([row[column] for row in rows]), np.repeat(names, 3), linestyle="", label=label)
-    axes.axvline(1e-9, color="0.4", linestyle="--", linewidth=1)
+    axes.axvline(1e-9, color="0.4", linestyle="--", linewidth=1, label="claimed at most")
+    axes.locator_params(axis="x", numticks=6)
     axes.set(xlabel="largest difference in the logits", title="The compiled ANNA model, three seeds each")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 

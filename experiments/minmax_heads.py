@@ -94,11 +94,11 @@ def main(run: Run) -> None:
     left, right = run.figure(2)
     for (heads, dim), row, usually in zip(shapes, bits, fewer, strict=True):
         (line,) = left.loglog(values, row, label=f"{'two heads' if heads == 2 else 'one head, thresholds'}, dim {dim}")
-        left.plot(values, usually, ":", marker="", color=line.get_color())
+        left.plot(values, usually, ":", marker=line.get_marker(), fillstyle="none", color=line.get_color())
     left.set(ylabel="fixed-point bits", title="Built: right on all lists (dotted: 90% of uniform ones)")
     for number, name in enumerate(("one head", "two heads")):
         for errors, style, lists in ((best, "-", "worst list"), (usual, ":", "median uniform list")):
-            right.loglog(values, errors[number], style, color=f"C{number}", label=f"{name}, {lists}")
+            right.loglog(values, errors[number], "os"[number] + style, color=f"C{number}", label=f"{name}, {lists}")
         right.fill_between(values, best[number], most[number], color=f"C{number}", alpha=0.15)
     right.plot(values, (values - 1) / 4, "--", color="0.4", marker="", label="bound for one head")
     right.set(ylabel="error: best seed, and range", title=f"Trained to give the numbers, dim {s.dims[-1]}")
