@@ -100,7 +100,8 @@ EXPERIMENT = Experiment(
     differs="A slip takes the expert off the clean path for good. A method has arrived when its greedy chains are "
     "right 90% of the time. The loss is the forward divergence. The cubic bound is this project's reading of "
     "polynomial. At laptop scale the transformer sums modulo 3, with more noise, so that short horizons show the gap. "
-    "Cloning that does not arrive counts with the limit on trajectories, so its ratios are lower bounds.",
+    "Cloning that does not arrive counts with the limit on trajectories, so its ratios are lower bounds. "
+    "Knowing the noise leaves a table's likeliest token as it is, so there it changes only the sampled rollouts.",
     scales={
         "smoke": Scale("20 s", LAPTOP | SMOKE),
         "laptop": Scale("7 min", LAPTOP | {"judged": True}),
