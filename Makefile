@@ -42,9 +42,10 @@ report: $(VENV)/.core ## write one HTML page from the stored results
 	@$(BIN)/attnlab report --out "$(OUT)"
 
 docs: $(VENV)/.core ## copy the stored results to docs/stored, and write docs/results.md from them
-	@for name in $(RESULTS); do \
-		if [ -f "$(OUT)/$$name/result.json" ]; then mkdir -p docs/stored/$$name && cp "$(OUT)/$$name/result.json" docs/stored/$$name; fi; \
-	done
+	@for name in $(RESULTS); do for file in "$(OUT)"/$$name/result.json "$(OUT)"/replicas/seed-*/$$name/result.json; do \
+		copy=docs/stored/$${file#"$(OUT)"/}; \
+		if [ -f "$$file" ]; then mkdir -p "$${copy%/*}" && cp "$$file" "$$copy"; fi; \
+	done; done
 	@$(BIN)/attnlab report --out docs/stored --markdown docs/results.md
 
 multipole pretrained-sparse token-complexity: $(VENV)/.hub

@@ -61,6 +61,22 @@ def test_a_failed_check_stops_the_run():
         main(["replicate", "mine.py", "--first-seed", "2000"])
 
 
+def test_the_reports_show_which_verdicts_changed_in_the_replicas():
+    assert main(["reproduce", "mine.py"]) == main(["replicate", "mine.py", "--seeds", "2"]) == 0
+    # Neither a run with other settings nor one from the stored run's own seed is a replica.
+    assert main(["replicate", "mine.py", "--seeds", "1", "--first-seed", "1002", "--set", "bound=0"]) == 0
+    assert main(["replicate", "mine.py", "--seeds", "1", "--first-seed", "0"]) == 0
+    damaged = Path("results/replicas/seed-7/small/result.json")
+    damaged.parent.mkdir(parents=True)
+    damaged.write_text("{")
+    assert main(["report", "--markdown", "page.md"]) == 0
+    for page in (Path("page.md").read_text(), results.report().read_text()):
+        assert "Such runs: 2. Of their 4 verdicts, 3 repeat that of the stored run, and 1 changed from holds" in page
+        assert page.count("holds: 1,000; fails: 1,001") == 1 and "holds: -1,000" not in page
+        assert "Fresh seeds: 1 holds, 1 fails." in page and "Fresh seeds: 2 holds." in page
+        assert "seed 1001 on" in page and "seed 1002" not in page and "1 that cannot be read" in page
+
+
 def test_the_report_opens_with_the_failures():
     for name, paper, value in [("a", "First", 0), ("b", "First", 0), ("c", "Second", 0), ("d", "Second", 1)]:
         scales = {"laptop": results.Scale("1 s", {"value": value})}

@@ -1,8 +1,6 @@
 """`attnlab replicate`."""
 
-import collections
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, get_args
@@ -16,7 +14,7 @@ from attnlab._util import checks, files
 from attnlab._util.errors import InputError
 from attnlab.cli import display
 from attnlab.cli.experiments import find_experiment, parse_overrides
-from attnlab.results import runner
+from attnlab.results import replicas, runner
 from attnlab.results.claims import Claim, Verdict
 from attnlab.results.sweeps import Row
 
@@ -46,7 +44,7 @@ class Replicate:
             raise InputError("name the results to replicate: `attnlab list` shows them")
         seeds = range(self.first_seed, self.first_seed + checks.require_int("--seeds", self.seeds, 1, MAX_SEEDS))
         experiments = [find_experiment(name) for name in self.names]
-        changes, folder = parse_overrides(self.set), self.out.expanduser() / "replicas"
+        changes, folder = parse_overrides(self.set), self.out.expanduser() / replicas.FOLDER
         for experiment in experiments:
             for seed in (seeds[0], seeds[-1]):
                 runner.resolve_settings(experiment, self.scale, seed, changes)
@@ -55,7 +53,7 @@ class Replicate:
             runs = []
             for seed in seeds:
                 with display.progress(f"{experiment.name}, seed {seed}") as progress:
-                    out = folder / f"seed-{seed}"
+                    out = replicas.seed_folder(folder.parent, seed)
                     runs.append(
                         results.reproduce(experiment, self.scale, seed, out, progress=progress, changes=changes)
                     )
@@ -67,19 +65,8 @@ class Replicate:
 
 
 def count_verdicts(runs: Sequence[Sequence[Claim]]) -> list[Row]:
-    """Return a row for each claim, with the number of runs that gave it each verdict and the range of its values.
-
-    A statement may quote a measured number, so the claims of different runs are matched by their other words, and
-    among equals by their order.
-    """
-    matched: dict[tuple[str, int], list[Claim]] = {}
-    for claims in runs:
-        seen: collections.Counter[str] = collections.Counter()
-        for claim in claims:
-            words = re.sub(r"-?\d[\d.,]*", "", claim.statement)
-            matched.setdefault((words, seen[words]), []).append(claim)
-            seen[words] += 1
-    return [_summarise(claims) for claims in matched.values()]
+    """Return a row for each claim, with the number of runs that gave it each verdict and the range of its values."""
+    return [_summarise(claims) for claims in replicas.match_claims(runs)]
 
 
 def _summarise(claims: list[Claim]) -> Row:
@@ -89,7 +76,7 @@ def _summarise(claims: list[Claim]) -> Row:
         "expected": claims[0].expected,
         "lowest": min(measured, default=None),
         "highest": max(measured, default=None),
-        **{verdict: sum(claim.verdict == verdict for claim in claims) for verdict in VERDICTS},
+        **replicas.tally(claims),
     }
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from attnlab._util import files, notebook
 from attnlab.results.claims import Claim
 from attnlab.results.experiment import Experiment
+from attnlab.results.reports import replication
 from attnlab.results.reports.stored import StoredResult, arxiv_number, read_by_paper, read_result
 from attnlab.results.result_file import Record
 
@@ -55,6 +56,8 @@ def report(out: str | os.PathLike[str] = "results", expected: Iterable[Experimen
     page = environment.get_template("report.html").render(
         papers=papers,
         overview=_failures_first(papers),
+        all_results=[result for group in papers.values() for result in group],
+        replication=replication,
         count_claims=_count_claims,
         summary=_summary(papers),
         legend=LEGEND,
@@ -80,6 +83,10 @@ def markdown(out: Path) -> str:
     ]
     if runs:
         blocks.append(f"The results were measured at {_escape('; '.join(runs))}.")
+    if repeated := replication.summary(results):
+        blocks += ["## Replication", repeated]
+    if changed := replication.changed_verdicts(results):
+        blocks.append(_markdown_table(replication.COLUMNS, changed))
     for paper, group in papers.items():
         blocks.append(f"## {_escape(paper)}")
         for result in group:
@@ -101,20 +108,26 @@ def _markdown_section(result: StoredResult) -> list[str]:
     if record and record.claim:
         blocks.append(_escape_paragraph(record.claim))
     if result.claims:
-        rows = map(_cells, result.claims)
-        separator = ("---",) * len(COLUMNS)
-        blocks.append("\n".join(f"| {' | '.join(map(_escape, row))} |" for row in (COLUMNS, separator, *rows)))
+        blocks.append(_markdown_table(COLUMNS, (_cells(*each) for each in result.claims_with_repeats)))
     if result.damage:
         blocks.append(_escape_paragraph(result.damage))
     if result.crash:
         blocks.append("Its last run crashed.")
     if record and record.differs:
         blocks.append(f"*Setting:* {_escape(record.differs)}")
+    if replicas := replication.describe(result):
+        blocks.append(f"*Replicas:* {_escape(replicas)}.")
     return blocks
 
 
-def _cells(claim: Claim) -> tuple[str, ...]:
-    statement = f"{claim.statement}. {claim.notes}" if claim.notes else claim.statement
+def _markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    separator = ("---",) * len(columns)
+    return "\n".join(f"| {' | '.join(map(_escape, row))} |" for row in (columns, separator, *rows))
+
+
+def _cells(claim: Claim, repeats: Sequence[Claim] = ()) -> tuple[str, ...]:
+    notes = replication.notes(claim, repeats)
+    statement = f"{claim.statement}. {notes}" if notes else claim.statement
     return statement, claim.origin, claim.expected, claim.shown, claim.verdict
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from attnlab._util.errors import InputError
 from attnlab.results.claims import Claim
 from attnlab.results.experiment import Experiment
+from attnlab.results.replicas import match_claims, read_replicas
 from attnlab.results.result_file import ERROR, RESULT, Record, read_record
 
 NO_PAPER = "This project's own"
@@ -27,6 +28,8 @@ class StoredResult:
         experiment: Its experiment, if the report was told to expect it.
         crash: The traceback of the last run, if that crashed.
         damage: The reason why its result.json cannot be read, if there is one.
+        replicas: The runs with the same settings from other seeds.
+        unreadable_replicas: The number of further runs whose result.json cannot be read.
     """
 
     folder: Path
@@ -34,6 +37,8 @@ class StoredResult:
     experiment: Experiment | None
     crash: str
     damage: str
+    replicas: tuple[Record, ...] = ()
+    unreadable_replicas: int = 0
 
     @property
     def name(self) -> str:
@@ -51,6 +56,12 @@ class StoredResult:
     @property
     def claims(self) -> tuple[Claim, ...]:
         return self.record.claims if self.record else ()
+
+    @property
+    def claims_with_repeats(self) -> list[tuple[Claim, list[Claim]]]:
+        """Each claim, with the same claim in each replica that states it."""
+        matched = match_claims([self.claims, *(replica.claims for replica in self.replicas)])
+        return [(claim, repeats) for claim, *repeats in matched[: len(self.claims)]]
 
     @property
     def verdict(self) -> str:
@@ -119,4 +130,5 @@ def read_result(folder: Path, experiment: Experiment | None) -> StoredResult:
         damage = f"{RESULT} cannot be read: {error}"
     except OSError as error:
         damage = f"The folder cannot be read: {error}"
-    return StoredResult(folder, record, experiment, crash, damage)
+    replicas, unreadable = read_replicas(folder, record) if record else ((), 0)
+    return StoredResult(folder, record, experiment, crash, damage, replicas, unreadable)
