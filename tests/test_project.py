@@ -80,7 +80,7 @@ def test_the_other_commands_and_files_in_the_docs_are_understood(tmp_path):
 
 def test_the_results_page_is_that_of_the_stored_results():
     assert (ROOT / "docs/results.md").read_text() == pages.markdown(ROOT / "docs/stored"), "run `make docs`"
-    assert {path.name for path in (ROOT / "docs/stored").iterdir()} == catalogue().keys()
+    assert {path.name for path in (ROOT / "docs/stored").iterdir()} == {*catalogue(), "replicas"}
 
 
 def test_the_pins_satisfy_pyproject():

@@ -11,7 +11,7 @@ import numpy as np
 
 from attnlab import tasks, training
 from attnlab.attention import Anna, Softmax
-from attnlab.experiments.common import papers, plots
+from attnlab.experiments.common import papers, plots, sources
 from attnlab.experiments.common.anna_sizes import score_sizes
 from attnlab.experiments.common.rows import Row, column, select
 from attnlab.experiments.common.training import Keywords, train_seeds
@@ -110,7 +110,7 @@ def measure(run: Run[Settings]) -> Measurements:
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
     settings = run.settings
-    claim = functools.partial(run.claim, judged=settings.judged, source="chosen here, as solving the task")
+    claim = functools.partial(run.claim, judged=settings.judged, source=sources.SOLVING)
     for job, spec in settings.jobs.items():
         direct, goal, tables = measured[job, DIRECT], spec["goal"], spec["tables"]
         statement = f"{job}: median error of ANNA trained directly, with {tables} tables of {spec['hashes']} hashes"

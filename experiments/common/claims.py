@@ -27,8 +27,7 @@ def claim_keys_saved(run: Run[SettingsT], sizes: SizeGrid, max_error: float, jud
 
 
 def claim_invariants(run: Run[SettingsT], invariants: Invariants) -> None:
-    """State that training left the machines' layers alone, and that encoding a model keeps its accuracy."""
-    statement = "Weight arrays in the frozen layers that changed during training (zero by construction)"
-    run.claim(statement, invariants.layer_weights_moved, "==", 0, "paper")
+    """Check that training left the machines' layers alone, and state that encoding a model keeps its accuracy."""
+    run.check("training changes no weight in the frozen layers", invariants.layer_weights_moved == 0)
     statement = "Largest change in accuracy when a fully trained model is encoded on the sparse universal transformer"
-    run.claim(statement, invariants.change_when_encoded, "==", 0, "paper")
+    run.claim(statement, invariants.change_when_encoded, "==", 0, "paper", source="the paper's theorem")

@@ -20,11 +20,16 @@ MODEL_COLOURS = {SPARSE: "C0", RANDOM: "C1", FULLY_TRAINED: "C2"}
 
 
 def median_and_range(axes: Axes, x: ArrayLike, values: ArrayLike, label: str, **style: object) -> None:
-    """Plot the median of `values`, which are (points, seeds), and shade their range. `style` goes to `axes.plot`."""
+    """Plot the median of `values`, which are (points, seeds), with a dot for each seed, and shade their range.
+
+    For six to eight seeds the range is the median's 95% interval. `style` goes to `axes.plot`.
+    """
     table = np.asarray(values, float)
     options: Keywords = {"label": label, **style}
     (line,) = axes.plot(x, np.median(table, 1), **options)
     axes.fill_between(x, table.min(1), table.max(1), color=line.get_color(), alpha=0.15, linewidth=0)
+    if style.get("marker") != "":  # a curve without markers has too many points for dots
+        axes.scatter(np.repeat(x, table.shape[1]), table.ravel(), s=7, color=line.get_color(), alpha=0.5, linewidth=0)
 
 
 def label_x_ticks(axes: Axes, ticks: Sequence[float]) -> None:

@@ -28,7 +28,10 @@ def picked(rows: list[Row], name: str, **cell: object) -> np.ndarray:
 
 
 def common_claims(run: Run[SimpleNamespace], rows: list[Row]) -> None:
-    claims.claim_invariants(run, embeddings.Invariants.from_rows(rows))
+    invariants = embeddings.Invariants.from_rows(rows)
+    statement = "Weight arrays in the frozen layers that changed during training (zero by construction)"
+    run.claim(statement, invariants.layer_weights_moved, "==", 0, "paper")
+    claims.claim_invariants(run, invariants)
 
 
 def by_width(axes: Axes, rows: list[Row], shapes: list[str]) -> None:

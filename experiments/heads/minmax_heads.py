@@ -170,7 +170,9 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
         worst, median = measured.worst_errors[heads, dim], measured.median_errors[heads, dim]
         trained.loglog(values, worst.min(1), f"{marker}-", color=colour, label=f"{names[heads]}, worst list")
         trained.loglog(values, median.min(1), f"{marker}:", color=colour, label=f"{names[heads]}, median list")
-        trained.plot(values, worst, linestyle="", marker=".", color=colour, alpha=0.4)
+        # The dots stand to either side of the lines, which would hide the restarts that are stuck.
+        beside = np.multiply(values, 0.93 if heads == 1 else 1.07)
+        trained.plot(beside, worst, linestyle="", marker=".", color=colour, alpha=0.5)
     trained.plot(values, (np.array(values) - 1) / 4, "--", color="0.4", marker="", label="lower bound for one head")
     trained.set_ylabel("error in the minimum or maximum")
     trained.set_title(

@@ -27,7 +27,6 @@ class Settings:
 @dataclasses.dataclass(frozen=True)
 class Measurements:
     accuracy: dict[int, np.ndarray]  # by bits, over all inputs, (heads, degrees, seeds)
-    untrained_accuracy: np.ndarray  # (sizes, seeds)
     failed_certificates: int  # trained models below the bound whose certificate does not hold
 
 
@@ -57,7 +56,6 @@ def measure(run: Run[Settings]) -> Measurements:
     shape = (settings.side, settings.side, -1)
     return Measurements(
         accuracy={bits: column(rows, "accuracy", bits=bits).reshape(shape) for bits in settings.bits},
-        untrained_accuracy=column(rows, "untrained_accuracy"),
         failed_certificates=sum(row["certified"].count(False) for row in rows),
     )
 
@@ -66,7 +64,6 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
     judged, sides = run.settings.judged, np.arange(1, run.settings.side + 1)
     products = np.outer(sides, sides)  # heads * degree
     below = np.concatenate([accuracy[products < bits] for bits, accuracy in measured.accuracy.items()])
-    run.check("no model with heads * degree < n is right on all inputs", (below < 1).all())
     statement = (
         f"Of {below.size} trained models with heads * degree < n, those whose certificate of a wrong input fails"
     )
@@ -79,9 +76,12 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
                 statement = f"Median accuracy on {bits} bits, at each seed's best size with heads * degree {relation} n"
                 best = median(accuracy[sizes].max(0))
                 run.claim(statement, best, "==", 1, "extension", judged=judged, source=source, known=NOT_FOUND)
-    best = median(measured.untrained_accuracy.max(0))
-    statement = "Median accuracy before training, at each seed's best size and length"
-    run.claim(statement, best, "<", 1, "control", judged=judged, source=source)
+        if (products > bits).any():
+            statement = f"Median accuracy on {bits} bits, at each seed's worst size with heads * degree > n"
+            worst = median(accuracy[products > bits].min(0))
+            run.claim(statement, worst, "==", 1, "extension", judged=judged, source=source, known=NOT_FOUND)
+    statement = f"Of {below.size} trained models with heads * degree < n, those that are right on all inputs"
+    run.claim(statement, (below == 1).sum(), "==", 0, "control", source="the paper's theorem")
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:

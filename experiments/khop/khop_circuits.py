@@ -5,17 +5,18 @@ if it puts enough weight on `find` applied some number of times, which is called
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection
 
 import jax
 import numpy as np
 
 from attnlab import Transformer, tasks
-from attnlab.experiments.common import papers
+from attnlab.experiments.common import papers, sources
 from attnlab.experiments.common.rows import Row, column
 from attnlab.experiments.common.training import Keywords, train_seeds
 from attnlab.model import Patch
-from attnlab.results import Experiment, Run, Scale, Stages, grid, heat_map
+from attnlab.results import Experiment, Run, Scale, Stages, grid, heat_map, median
 
 MATCHING_WEIGHT = 0.5
 NONE, MATCHING, SAME_LAYERS, ANY_LAYER = ABLATIONS = ("none", "matching", "others, same layers", "others, any layer")
@@ -112,16 +113,20 @@ def measure(run: Run[Settings]) -> Measurements:
 
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
-    judged = run.settings.judged
-    errors = {ablation: np.median(values) for ablation, values in measured.errors.items()}
-    run.claim("Median error with no head ablated", errors[NONE], "<", 0.05, "extension", judged=judged)
+    claim = functools.partial(run.claim, judged=run.settings.judged)
+    errors = {ablation: median(values) for ablation, values in measured.errors.items()}
+    claim("Median error with no head ablated", errors[NONE], "<", 0.05, "extension", source=sources.SOLVING)
     for power, weights in zip(run.settings.powers[:2], measured.head_weights[:2], strict=True):
-        statement = f"Attention weight of the best head on the position of the {power}-hop answer, median over seeds"
-        run.claim(statement, np.median(weights.max(1)), ">=", MATCHING_WEIGHT, "extension", judged=judged)
+        statement = f"Median attention weight of each seed's best head on the position of the {power}-hop answer"
+        source = "chosen here, as most of a head's weight"
+        claim(statement, median(weights.max(1)), ">=", MATCHING_WEIGHT, "extension", source=source)
     statement = "Median error when the heads that follow hops are ablated"
-    run.claim(statement, errors[MATCHING], ">", 0.3, "extension", judged=judged)
-    statement = "Median error when equally many heads that do not follow hops are ablated, in the same layers"
-    run.claim(statement, errors[SAME_LAYERS], "<", 0.1, "control", judged=judged)
+    claim(statement, errors[MATCHING], ">", 0.3, "extension", source="chosen here, as losing much of the task")
+    statement = "Median error when equally many heads that do not follow hops are ablated"
+    source = "chosen here, as twice the error that counts as solving the task"
+    claim(f"{statement}, in the same layers", errors[SAME_LAYERS], "<", 0.1, "control", source=source)
+    known = "such draws include heads of the first layer, on which the heads that follow hops depend"
+    claim(f"{statement}, in any layer", errors[ANY_LAYER], "<", 0.1, "control", source=source, known=known)
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -146,7 +151,7 @@ LAPTOP = Settings(
     model={"layers": 3, "width": 48, "heads": 6, "mlp_width": 96},
     training={"steps": 6000, "learning_rate": 5e-3, "weight_decay": 0.1},
     powers=[1, 2, 4],
-    seeds=4,
+    seeds=6,
     examples=1024,
     draws=15,
     judged=True,
@@ -168,8 +173,7 @@ EXPERIMENT = Experiment(
     paper=papers.LOGARITHMIC_DEPTH,
     differs="The ablations are this project's. A head follows hops if its mean weight on the position that they "
     "reach is at least 0.5. Ablating a head replaces its output by its mean. In each layer the best such heads are "
-    "ablated, but no more than the layer has other heads. The figure also shows other heads drawn from any layer. "
-    "That is not judged, because they include first-layer heads, on which the hop heads depend.",
+    "ablated, but no more than the layer has other heads.",
     scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("4 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

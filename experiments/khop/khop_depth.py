@@ -1,15 +1,15 @@
 """Train transformers of several depths on k-hop, and see how many hops each depth solves."""
 
 import dataclasses
+import functools
 
 import numpy as np
-from flax import nnx
 
-from attnlab import Config, Transformer, tasks, training
-from attnlab.experiments.common import papers, plots
+from attnlab import tasks, training
+from attnlab.experiments.common import papers, plots, sources
 from attnlab.experiments.common.rows import Row, column
-from attnlab.experiments.common.training import Keywords
-from attnlab.results import Experiment, Run, Scale, Stages, grid, heat_map
+from attnlab.experiments.common.training import Keywords, train_seeds
+from attnlab.results import Experiment, Run, Scale, Stages, heat_map, median
 
 SOLVED = 0.05  # an error below this counts as solving a number of hops
 # The errors in the paper's table, by depth and then by hops.
@@ -31,34 +31,50 @@ class Settings:
     examples: int  # strings in each evaluation
     judged: bool  # whether this scale is large enough to judge the claims
     as_paper: bool  # whether this is the paper's setting, so that each entry of its table is a claim
+    seeds: int = 6  # models to train at each depth
+    # Depths 1 and 2 also train on one hop over this many letters, where a hop goes far back. Zero leaves that out.
+    many_letters: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurements:
     errors: dict[int, np.ndarray]  # by depth, (seeds, hops), from one hop upwards
     baseline: list[float]  # the error of the best trivial guess for each number of hops
+    far_errors: dict[int, np.ndarray]  # by depth, for each seed, on one hop over many letters
 
 
-def train_and_score(run: Run[Settings], depth: int, seed: int) -> Row:
-    settings = run.settings
-    task = tasks.KHop(**settings.task)
-    model = Transformer(Config.for_task(task, layers=depth, **settings.model), rngs=nnx.Rngs(seed))
-    trained = training.train(model, task, seed=seed, eval_every=0, **settings.training)
-    scores = training.evaluate(trained, task, settings.examples, seed).groups
-    hops = range(1, task.max_hops + 1)
+def train_and_score(run: Run[Settings], depth: int, far: bool) -> Row:
+    settings, seeds = run.settings, run.seeds(run.settings.seeds)
+    task, options = tasks.KHop(**settings.task), settings.training
+    if far:
+        task = dataclasses.replace(task, letters=settings.many_letters, min_hops=1, max_hops=1)
+        options = options | {"steps": max(options["steps"] // 2, 1)}
+    models = train_seeds(task, seeds, settings.model | {"layers": depth}, options)
+    hops, scores = range(1, task.max_hops + 1), []
+    for seed, model in zip(seeds, models, strict=True):
+        by_hops = training.evaluate(model, task, settings.examples, seed).groups
+        scores += [by_hops[k] for k in hops]
     return {
-        "hops": hops,
-        "error": [scores[k].error for k in hops],
-        "error_all": [scores[k].error_all for k in hops],
-        "baseline": [scores[k].baseline for k in hops],
-        "paper_error": [PAPER_ERRORS[depth].get(k) if settings.as_paper else None for k in hops],
+        "seed": np.repeat(seeds, len(hops)),
+        "hops": list(hops) * len(seeds),
+        "error": [score.error for score in scores],
+        "error_all": [score.error_all for score in scores],
+        "baseline": [score.baseline for score in scores],
+        "paper_error": [PAPER_ERRORS[depth].get(k) if settings.as_paper and not far else None for k in hops]
+        * len(seeds),
     }
 
 
 def measure(run: Run[Settings]) -> Measurements:
-    depths = run.settings.depths
-    rows = run.sweep(train_and_score, grid(depth=depths[::-1], seed=run.seeds()), parallel=True)  # slowest first
-    return Measurements({depth: column(rows, "error", depth=depth) for depth in depths}, rows[0]["baseline"])
+    depths, seeds = run.settings.depths, run.settings.seeds
+    far_depths = [2, 1] if run.settings.many_letters else []
+    cells = [{"depth": depth, "far": False} for depth in depths[::-1]]  # slowest first
+    rows = run.sweep(train_and_score, cells + [{"depth": depth, "far": True} for depth in far_depths], parallel=True)
+    return Measurements(
+        errors={depth: column(rows, "error", depth=depth, far=False).reshape(seeds, -1) for depth in depths},
+        baseline=np.reshape(rows[0]["baseline"], (seeds, -1)).mean(0).tolist(),
+        far_errors={depth: column(rows, "error", depth=depth, far=True).ravel() for depth in far_depths},
+    )
 
 
 def hops_solved(errors: np.ndarray) -> int:
@@ -68,24 +84,28 @@ def hops_solved(errors: np.ndarray) -> int:
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
     settings = run.settings
-    medians = {depth: np.median(errors, 0) for depth, errors in measured.errors.items()}
-    if 1 in settings.depths:
-        statement = "Error of one layer on one hop, for the best seed"
-        run.claim(statement, measured.errors[1][:, 0].min(), ">=", SOLVED, "control", judged=settings.judged)
-    run.claim("Median error of two layers on one hop", medians[2][0], "<", SOLVED, "paper", judged=settings.judged)
-    if settings.as_paper:
-        for depth, published in PAPER_ERRORS.items():
-            for hops, error in published.items():
-                statement = f"Median error of {depth} layers on {hops}-hop; the paper reports {error:.3f}"
-                run.claim(statement, medians[depth][hops - 1], "<", SOLVED, "paper", judged=error < SOLVED)
-    else:
-        for depth in settings.depths[2:]:
-            solved, solved_before = hops_solved(medians[depth]), hops_solved(medians[depth - 1])
-            statement = (
-                f"Hops solved by {depth} layers (out of {len(medians[depth])} tested), "
-                f"compared with twice the {solved_before} solved by {depth - 1} layers"
-            )
-            run.claim(statement, solved, ">=", max(2, 2 * solved_before), "paper", judged=settings.judged)
+    claim = functools.partial(run.claim, judged=settings.judged, source=sources.SOLVING)
+
+    def claim_error(depth: int, hops: int, relation: str, origin: str, remark: str) -> None:
+        if depth in measured.errors and hops <= len(measured.baseline):
+            statement = f"Median error at depth {depth} on {hops}-hop, {remark}"
+            claim(statement, median(measured.errors[depth][:, hops - 1]), relation, SOLVED, origin)
+
+    claim_error(1, 1, ">=", "control", "with one layer fewer than log2 k + 2")
+    for depth in settings.depths:
+        if depth >= 2:
+            claim_error(depth, 2 ** (depth - 2), "<", "paper", "with log2 k + 2 layers")
+            claim_error(depth, 2 ** (depth - 1), "<", "extension", "with one layer fewer than log2 k + 2")
+            claim_error(depth, 2**depth, ">=", "control", "with two layers fewer than log2 k + 2")
+        if settings.as_paper:
+            for hops, error in PAPER_ERRORS[depth].items():
+                if error < SOLVED and hops != 2 ** (depth - 2):
+                    claim_error(depth, hops, "<", "paper", f"where the paper reports {error:.3f}")
+    if measured.far_errors:
+        task = f"1-hop over {settings.many_letters} letters"
+        claim(f"Median error at depth 2 on {task}", median(measured.far_errors[2]), "<", SOLVED, "extension")
+        source = "chosen here, as ten times the error that counts as solving the task"
+        claim(f"Median error at depth 1 on {task}", median(measured.far_errors[1]), ">=", 0.5, "control", source=source)
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -97,15 +117,19 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
     # The heat map's coordinates count from its first column and row.
     k = np.linspace(0.5, hops[-1] + 0.5, 100)
     table.plot(k - 1, np.log2(k) + 2 - settings.depths[0], "--", color="C1", marker="", label="log2 k + 2 layers")
-    table.set(xlabel="hops k", ylabel="layers", title=f"Median error of {len(run.seeds())} seeds")
+    table.set(xlabel="hops k", ylabel="layers", title=f"Median error of {settings.seeds} seeds")
     table.legend(loc="upper left")
 
     for depth, errors in measured.errors.items():
         plots.median_and_range(curves, hops, errors.T, "1 layer" if depth == 1 else f"{depth} layers")
+    for depth, errors in measured.far_errors.items():
+        label = f"depth {depth}, {settings.many_letters} letters: each seed"
+        curves.plot(np.full(len(errors), 0.9), errors, "x" if depth == 1 else "+", color="k", label=label)
     curves.plot(hops, measured.baseline, ":", color="0.4", marker="", label="best trivial guess")
     curves.axhline(SOLVED, linestyle="--", color="0.4", linewidth=1, label="threshold for solved")
     curves.set(xlabel="hops k", xticks=hops, ylabel="error at positions with an answer")
-    curves.set_title("Median and range of the seeds")
+    solved = ", ".join(str(hops_solved(errors)) for errors in medians)
+    curves.set_title(f"Median and range of the seeds\nHops solved at each depth: {solved}")
     plots.legend_on_right(curves)
 
 
@@ -117,8 +141,11 @@ LAPTOP = Settings(
     examples=4096,
     judged=True,
     as_paper=False,
+    many_letters=16,
 )
-SMOKE = dataclasses.replace(LAPTOP, depths=[2], training={"steps": 5}, examples=64, judged=False)
+SMOKE = dataclasses.replace(
+    LAPTOP, depths=[2], training={"steps": 5}, examples=64, judged=False, seeds=2, many_letters=0
+)
 PAPER = dataclasses.replace(
     LAPTOP,
     depths=list(PAPER_ERRORS),
@@ -126,16 +153,18 @@ PAPER = dataclasses.replace(
     model={"width": 128, "heads": 4, "activation": "gelu_tanh"},
     training={"steps": 100_000, "learning_rate": 1e-4, "schedule": "constant", "warmup": 0},
     as_paper=True,
+    many_letters=0,
 )
 
 EXPERIMENT = Experiment(
     name="khop-depth",
-    claim="A trained transformer needs two layers for an error below 5% on one hop, and a further layer doubles the "
-    "hops that it solves.",
+    claim="A trained transformer solves k hops with log2 k + 2 layers, and one layer does not solve one hop.",
     paper=papers.LOGARITHMIC_DEPTH,
     differs="There is no dropout; the paper's table has dropout on even in evaluation. At laptop scale the strings "
-    "are short, which lets a model manage with one layer fewer than the bound, and lets one layer get most 1-hop "
-    "answers right. That scale tests a single doubling, up to 4 hops.",
-    scales={"smoke": Scale("30 s", SMOKE), "laptop": Scale("6 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    "have 24 tokens, and short strings let a model manage with a layer fewer than the bound. That scale stops at 3 "
+    "layers and 4 hops, which cannot tell logarithmic depth from linear; the paper's scale goes to 16 hops. Over the "
+    "paper's 4 letters a hop is short, so one layer gets most 1-hop answers right. Depths 1 and 2 are therefore also "
+    "trained on one hop over 16 letters, for half the steps.",
+    scales={"smoke": Scale("30 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

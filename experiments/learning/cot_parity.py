@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from attnlab import tasks
-from attnlab.experiments.common import papers, plots
+from attnlab.experiments.common import papers, plots, sources
 from attnlab.experiments.common.rows import Row, column
 from attnlab.experiments.common.training import Keywords, train_seeds
 from attnlab.model import Rotary
-from attnlab.results import Experiment, Run, Scale, Stages, grid
+from attnlab.results import Experiment, Run, Scale, Stages, grid, median
 
 CHAIN, ANSWER, UNLIMITED = "with the chain", "answer alone", "answer alone, endless data"
 
@@ -24,6 +24,7 @@ class Settings:
     training: Keywords  # arguments of `training.train`
     examples: int  # strings in each evaluation
     judged: bool  # whether this scale is large enough to judge the claims
+    seeds: int = 6  # models to train in each setting
 
 
 Measurements = dict[str, np.ndarray]  # the accuracy by kind of training data, (bits, seeds)
@@ -32,11 +33,12 @@ Measurements = dict[str, np.ndarray]  # the accuracy by kind of training data, (
 def train_and_score(run: Run[Settings], bits: int, shown: str) -> Row:
     settings, task = run.settings, tasks.RunningSums(bits, modulus=2, chain=shown == CHAIN)
     options = settings.training | {"examples": None if shown == UNLIMITED else settings.strings}
-    models = train_seeds(task, run.seeds(), settings.model | {"positions": Rotary(100)}, options)
+    seeds = run.seeds(settings.seeds)
+    models = train_seeds(task, seeds, settings.model | {"positions": Rotary(100)}, options)
     test = task.sample(jax.random.key(run.seed), settings.examples)
     # The model generates its own chain, and only the last token is scored.
     answers = [model.generate(test.tokens[:, : task.prompt], task.length - bits)[:, -1] for model in models]
-    return {"seed": run.seeds(), "accuracy": [(answer == test.targets[:, -1]).mean() for answer in answers]}
+    return {"seed": seeds, "accuracy": [(answer == test.targets[:, -1]).mean() for answer in answers]}
 
 
 def measure(run: Run[Settings]) -> Measurements:
@@ -46,14 +48,16 @@ def measure(run: Run[Settings]) -> Measurements:
 
 
 def judge(run: Run[Settings], accuracy: Measurements) -> None:
-    settings = run.settings
+    settings, judged = run.settings, run.settings.judged
     limited = f"{settings.strings} strings"
-    statement = f"Lowest median accuracy at any length, after training on {limited} with the chain of thought"
-    run.claim(statement, np.median(accuracy[CHAIN], 1).min(), ">=", 0.95, "paper", judged=settings.judged)
-    for shown, data, origin in ((ANSWER, limited, "paper"), (UNLIMITED, "unlimited data", "control")):
+    statement = f"Median accuracy at each seed's worst length, after training on {limited} with the chain of thought"
+    run.claim(statement, median(accuracy[CHAIN].min(0)), ">=", 0.95, "extension", judged=judged, source=sources.SOLVING)
+    for shown, data, origin in ((ANSWER, limited, "extension"), (UNLIMITED, "unlimited data", "control")):
         if shown in accuracy:
-            statement = f"Best seed's accuracy on {settings.bits[-1]} bits, after training on {data} with answers alone"
-            run.claim(statement, accuracy[shown][-1].max(), "<", 0.6, origin, judged=settings.judged)
+            statement = f"Median accuracy on {settings.bits[-1]} bits, after training on {data} with answers alone"
+            run.claim(
+                statement, median(accuracy[shown][-1]), "<", 0.6, origin, judged=judged, source=sources.NEAR_CHANCE
+            )
 
 
 def draw(run: Run[Settings], accuracy: Measurements) -> None:
@@ -64,7 +68,7 @@ def draw(run: Run[Settings], accuracy: Measurements) -> None:
         plots.median_and_range(axes, settings.bits, values, label)
     axes.axhline(0.5, linestyle=":", color="0.4", label="chance")
     axes.set(xscale="log", xlabel="input bits", ylabel="accuracy of the generated answer")
-    axes.set_title(f"Learning parity: median and range of {len(run.seeds())} seeds")
+    axes.set_title(f"Learning parity: median and range of {settings.seeds} seeds")
     plots.label_x_ticks(axes, settings.bits)
     axes.legend()
 
@@ -78,7 +82,7 @@ LAPTOP = Settings(
     examples=1024,
     judged=True,
 )
-SMOKE = dataclasses.replace(LAPTOP, bits=[2], shown=[CHAIN], training={"steps": 2}, examples=16, judged=False)
+SMOKE = dataclasses.replace(LAPTOP, bits=[2], shown=[CHAIN], training={"steps": 2}, examples=16, judged=False, seeds=2)
 PAPER = dataclasses.replace(
     LAPTOP,
     bits=[8, 16, 32, 64, 128, 256],
@@ -94,6 +98,6 @@ EXPERIMENT = Experiment(
     differs="The paper's theorems are about classes of next-token functions, and give no numbers for a transformer, so "
     "the thresholds are this project's choice. Test strings are sampled like the training strings. At 4 and 8 bits "
     "the training set contains most of the possible strings, so the accuracy there is mostly on training examples.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("3 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("5 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

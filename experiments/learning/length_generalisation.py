@@ -1,19 +1,21 @@
 """Train with several position encodings, and test on inputs longer than any seen in training."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 
 from attnlab import constructions, tasks, training
-from attnlab.experiments.common import plots
+from attnlab.experiments.common import plots, sources
 from attnlab.experiments.common.rows import Row
 from attnlab.experiments.common.training import Keywords, train_seeds
 from attnlab.model import Alibi, Ids, Learned, Rotary
-from attnlab.results import Experiment, Run, Scale, Stages, grid
+from attnlab.results import Experiment, Run, Scale, Stages, grid, median
 
 POSITIONS = {"learned": Learned(), "none": None, "rotary": Rotary(), "ALiBi": Alibi(), "random ids": Ids()}
-HAND_BUILT = "hand-built"
+HAND_BUILT, SHORTENED = "hand-built", "hand-built, without its last layer"
+SOLVED = 0.95  # the whole-sequence accuracy that counts as solving a task
 PARITY, ONE_HOP = "parity", "one hop"
 
 
@@ -21,14 +23,15 @@ PARITY, ONE_HOP = "parity", "one hop"
 class Settings:
     lengths: dict[str, list[int]]  # the training lengths for each task, PARITY or ONE_HOP
     factors: list[float]  # the test lengths, as increasing multiples of the longest training length, from 1
-    positions: list[str]  # names from `POSITIONS`; the control needs "learned"
+    positions: list[str]  # names from `POSITIONS`
     model: Keywords  # fields of `Config`
     training: Keywords  # arguments of `training.train`
     examples: int  # strings in each evaluation
     judged: bool  # whether this scale is large enough to judge the trained models
+    seeds: int = 6  # models to train in each setting
 
 
-# The whole-sequence accuracy by task and position encoding, (test lengths, seeds). HAND_BUILT has a single "seed".
+# The whole-sequence accuracy by task and position encoding, (test lengths, seeds). Hand-built models have one "seed".
 Measurements = dict[tuple[str, str], np.ndarray]
 
 
@@ -40,20 +43,21 @@ def evaluation_lengths(settings: Settings, task: str) -> list[int]:
     return [int(factor * max(settings.lengths[task])) for factor in settings.factors]
 
 
-def hand_built_accuracy(run: Run[Settings], task: str, length: int) -> float:
+def hand_built_accuracy(run: Run[Settings], task: str, length: int, layers_removed: int = 0) -> float:
     batch = make_task(task, length).sample(jax.random.key(run.seed), run.settings.examples)
+    model = constructions.two_layer_parity() if task == PARITY else constructions.khop(length=length, hops=1)
+    model = model.with_layers(model.config.layers - layers_removed)
     if task == PARITY:
-        answers = constructions.two_layer_parity()(batch.tokens)[:, -1].argmax(-1)
-        return float((answers == batch.targets[:, -1]).mean())
+        return float((model(batch.tokens)[:, -1].argmax(-1) == batch.targets[:, -1]).mean())
     # The construction does not read the first token, which gives k.
-    answers = constructions.khop(length=length, hops=1)(batch.tokens[:, 1:]).argmax(-1)
-    return float((answers == batch.targets[:, 1:]).all(1).mean())
+    return float((model(batch.tokens[:, 1:]).argmax(-1) == batch.targets[:, 1:]).all(1).mean())
 
 
 def train_and_score(run: Run[Settings], task: str, positions: str) -> Row:
-    settings, seeds, lengths = run.settings, run.seeds(), evaluation_lengths(run.settings, task)
-    if positions == HAND_BUILT:
-        return {"length": lengths, "accuracy": [hand_built_accuracy(run, task, length) for length in lengths]}
+    settings, seeds, lengths = run.settings, run.seeds(run.settings.seeds), evaluation_lengths(run.settings, task)
+    if positions in (HAND_BUILT, SHORTENED):
+        removed = int(positions == SHORTENED)
+        return {"length": lengths, "accuracy": [hand_built_accuracy(run, task, length, removed) for length in lengths]}
     mixed = tasks.MixedLengths(make_task(task, lengths[0]), tuple(settings.lengths[task]))
     config = settings.model | {"positions": POSITIONS[positions], "length": max(lengths)}
     models = train_seeds(mixed, seeds, config, settings.training)
@@ -73,25 +77,30 @@ def train_and_score(run: Run[Settings], task: str, positions: str) -> Row:
 
 def measure(run: Run[Settings]) -> Measurements:
     settings = run.settings
-    cells = grid(task=settings.lengths, positions=[*settings.positions, HAND_BUILT])
+    cells = grid(task=settings.lengths, positions=[*settings.positions, HAND_BUILT, SHORTENED])
     rows = run.sweep(train_and_score, cells, parallel=True)
     return {(row["task"], row["positions"]): np.reshape(row["accuracy"], (len(settings.factors), -1)) for row in rows}
 
 
 def judge(run: Run[Settings], accuracy: Measurements) -> None:
-    settings, judged = run.settings, run.settings.judged
+    settings = run.settings
+    inputs = f"on {settings.examples:,} random strings of each task and length"
     lowest = min(accuracy[task, HAND_BUILT].min() for task in settings.lengths)
-    run.claim("Lowest whole-sequence accuracy of the hand-built models at any length", lowest, "==", 1, "extension")
-    longest = f"at {settings.factors[-1]} times the training length"
+    statement = f"Lowest whole-sequence accuracy of the hand-built models, {inputs}"
+    run.claim(statement, lowest, "==", 1, "extension", source=sources.EXACT)
+    highest = max(accuracy[task, SHORTENED].max() for task in settings.lengths)
+    statement = f"Highest whole-sequence accuracy of the hand-built models without their last layer, {inputs}"
+    run.claim(statement, highest, "<", SOLVED, "control", source=sources.SOLVING)
+    claim = functools.partial(run.claim, judged=settings.judged, source=sources.SOLVING)
     for task in settings.lengths:
-        medians = {positions: np.median(accuracy[task, positions], 1) for positions in settings.positions}
-        best = np.max(list(medians.values()), 0)
-        quantity = f"{task.capitalize()}: median whole-sequence accuracy"
-        statement = f"{quantity} of the best position encoding, at the training length"
-        run.claim(statement, best[0], ">=", 0.95, "extension", judged=judged)
-        run.claim(f"{quantity} of the best position encoding, {longest}", best[-1], "<", 1, "extension", judged=judged)
-        statement = f"{quantity} with learned positions, {longest}"
-        run.claim(statement, medians["learned"][-1], "<", 0.6, "control", judged=judged)
+        best = np.max([accuracy[task, positions] for positions in settings.positions], 0)
+        quantity = f"{task.capitalize()}: median whole-sequence accuracy of each seed's best position encoding"
+        claim(f"{quantity}, at the training length", median(best[0]), ">=", SOLVED, "extension")
+        # The lengths between the first longer one and the longest are only drawn.
+        for index in sorted({1, len(best) - 1}) if len(best) > 1 else ():
+            statement = f"{quantity}, at {settings.factors[index]} times the training length"
+            known = "rotary positions carry one hop somewhat further" if (task, index) == (ONE_HOP, 1) else None
+            claim(statement, median(best[index]), "<", SOLVED, "extension", known=known)
 
 
 def draw(run: Run[Settings], accuracy: Measurements) -> None:
@@ -106,7 +115,7 @@ def draw(run: Run[Settings], accuracy: Measurements) -> None:
             axes.axhline(0.5, linestyle=":", color="0.4", label="chance")
         axes.set(xlabel="tokens", xticks=lengths, ylabel="whole-sequence accuracy", ylim=(-0.03, 1.03))
         axes.set_title(f"{task.capitalize()}, trained on up to {max(settings.lengths[task])} tokens")
-    plots.legend_on_right(panels[-1], f"position encoding\n(median and range\nof {len(run.seeds())} seeds)")
+    plots.legend_on_right(panels[-1], f"position encoding\n(median and range\nof {settings.seeds} seeds)")
 
 
 LAPTOP = Settings(
@@ -119,7 +128,7 @@ LAPTOP = Settings(
     judged=True,
 )
 SMOKE = dataclasses.replace(
-    LAPTOP, lengths={ONE_HOP: [4, 5]}, factors=[1], positions=["learned"], training={"steps": 2}, judged=False
+    LAPTOP, lengths={ONE_HOP: [4, 5]}, factors=[1], positions=["learned"], training={"steps": 2}, judged=False, seeds=2
 )
 PAPER = dataclasses.replace(
     LAPTOP,
@@ -130,12 +139,13 @@ PAPER = dataclasses.replace(
 
 EXPERIMENT = Experiment(
     name="length-generalisation",
-    claim="At four times the training length, hand-built models are exact, and trained models are not, with any of "
-    "the tested position encodings.",
+    claim="Past the training length, hand-built models stay exact, and trained models fall below 95% with each of the "
+    "tested position encodings.",
     paper="",
-    differs="Training mixes several lengths. At the training length, test strings may repeat training strings, and "
-    "for short parity inputs they do. The hand-built 1-hop model is built anew for each test length. The hand-built "
-    "parity model is the same for all lengths, and is not causal.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("6 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    differs="Training mixes several lengths. Learned positions past the training length are never trained. At the "
+    "training length, test strings may repeat training strings, and for short parity inputs they do. The hand-built "
+    "1-hop model is built anew for each test length. The hand-built parity model is the same for all lengths, and is "
+    "not causal.",
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("7 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -14,11 +14,12 @@ from attnlab import tasks, training
 from attnlab.experiments.common import papers, plots, tabular_policy
 from attnlab.experiments.common.rows import Row, column
 from attnlab.experiments.common.training import Keywords, train_seeds
-from attnlab.results import Experiment, Run, Scale, Stages
+from attnlab.results import Experiment, Run, Scale, Stages, median
 
 ACCURACY = 0.9  # a student has learned the task when this share of its greedy chains is entirely right
 TABLE, TRANSFORMER = "table", "transformer"
 ROLLOUTS = {"cloning": "expert", "sampled": "sampled", "greedy": "greedy"}  # who writes the chains in each method
+POLYNOMIAL_DEGREE = 3
 CLEAN_CLONING = ("cloning", "none")  # the method and noise of the control
 
 
@@ -40,6 +41,7 @@ class Settings:
     table: Student
     transformer: Student
     judged: bool  # whether this scale is large enough to judge the claims
+    seeds: int = 6  # students to train in each setting
 
 
 # The trajectories needed by student, method and noise, (horizons, seeds). They are infinite past the limit.
@@ -67,7 +69,7 @@ def train_transformers(student: Student, task: tasks.RunningSums, loss: training
 
 
 def count_trajectories(run: Run[Settings], policy: str, horizon: int, method: str, noise: str) -> Row:
-    student, seeds, rollout = students(run.settings)[policy], run.seeds(), ROLLOUTS[method]
+    student, seeds, rollout = students(run.settings)[policy], run.seeds(run.settings.seeds), ROLLOUTS[method]
     task = tasks.RunningSums(horizon, student["modulus"], 0.0 if noise == "none" else student["noise"])
     known_noise = task.noise if noise == "known" else 0.0
     if policy == TABLE:
@@ -80,52 +82,78 @@ def count_trajectories(run: Run[Settings], policy: str, horizon: int, method: st
     return {"seed": seeds, "trajectories": needed}
 
 
+def arms(settings: Settings, policy: str) -> list[tuple[str, str]]:
+    """List the methods and noises. Knowing the noise changes a table's samples, but not its most likely token."""
+    noisy = [
+        (method, noise)
+        for method in settings.methods
+        for noise in (settings.noises if policy == TRANSFORMER or method == "sampled" else settings.noises[-1:])
+    ]
+    return [*noisy, CLEAN_CLONING]
+
+
 def measure(run: Run[Settings]) -> Measurements:
     settings = run.settings
-    arms = [*((method, noise) for method in settings.methods for noise in settings.noises), CLEAN_CLONING]
     cells = [
         {"policy": policy, "horizon": horizon, "method": method, "noise": noise}
         for policy, student in students(settings).items()
         for horizon in student["horizons"][::-1]  # slowest first
-        for method, noise in arms
+        for method, noise in arms(settings, policy)
     ]
     rows = run.sweep(count_trajectories, cells, parallel=True)[::-1]
     return {
         policy: {
             (method, noise): column(rows, "trajectories", policy=policy, method=method, noise=noise)
-            for method, noise in arms
+            for method, noise in arms(settings, policy)
         }
         for policy in students(settings)
     }
 
 
+def judge_growth(run: Run[Settings], cloning: np.ndarray, greedy: np.ndarray) -> None:
+    """Judge how the tabular student's trajectories, which are (horizons, seeds), grow with the horizon."""
+    student = run.settings.table
+    horizons = student["horizons"]
+    first, second, last = horizons[0], horizons[1], horizons[-1]
+
+    def exponent(needed: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return np.log(needed[stop] / needed[start]) / np.log(horizons[stop] / horizons[start])
+
+    source = "chosen here, as the highest degree that counts as polynomial"
+    for method, needed, relation in (("greedy rollouts", greedy, "<="), ("cloning", cloning, ">")):
+        statement = f"Tabular student: median b at which the trajectories for {method} grow as horizon^b"
+        estimate = median(exponent(needed, 0, -1))
+        run.claim(f"{statement}, from {first} to {last}", estimate, relation, POLYNOMIAL_DEGREE, "paper", source=source)
+    if len(horizons) >= 3:
+        statement = (
+            f"Tabular student: median of cloning's b from {second} to {last}, minus its b from {first} to {second}"
+        )
+        rise, source = exponent(cloning, 1, -1) - exponent(cloning, 0, 1), "under any power law b is constant"
+        run.claim(statement, median(rise), ">", 0, "paper", source=source)
+    right_step = 1 - student["noise"] * (1 - 1 / student["modulus"])
+    statement = f"Tabular student: median growth of the trajectories for cloning, from horizon {first} to {last}"
+    source = "the growth of 1 / P(the expert makes no mistake)"
+    run.claim(statement, median(cloning[-1] / cloning[0]), ">=", right_step ** (first - last), "paper", source=source)
+
+
 def judge_student(run: Run[Settings], policy: str, needed: dict[tuple[str, str], np.ndarray]) -> None:
     """A run that never learns is counted at the limit, but only where that can weaken a claim and not help it."""
     student = students(run.settings)[policy]
-    first, *_, last = student["horizons"]
-    name = "Tabular student" if policy == TABLE else "Transformer"
-    medians = {arm: np.median(trajectories, 1) for arm, trajectories in needed.items()}
-    for noise in run.settings.noises:
-        cloning, greedy = np.minimum(medians["cloning", noise], student["most"]), medians["greedy", noise]
-        statement = f"{name}, {noise} noise: trajectories for cloning divided by those for greedy rollouts"
-        run.claim(f"{statement}, at horizon {last}", cloning[-1] / greedy[-1], ">", 1, "paper")
-        if policy == TABLE:
-            statement = f"{name}, {noise} noise: exponent b at which the trajectories for greedy rollouts grow"
-            exponent = np.log(greedy[-1] / greedy[0]) / np.log(last / first)
-            run.claim(f"{statement}, as horizon^b", exponent, "<=", 3, "paper")
+    last, source = student["horizons"][-1], "equally many trajectories"
+    name, origin = ("Tabular student", "paper") if policy == TABLE else ("Transformer", "extension")
+    for noise in [noise for method, noise in needed if method == "greedy"]:
+        cloning, greedy = np.minimum(needed["cloning", noise], student["most"]), needed["greedy", noise]
+        statement = f"{name}, {noise} noise: median trajectories for cloning divided by those for greedy rollouts"
+        run.claim(f"{statement}, at horizon {last}", median(cloning[-1] / greedy[-1]), ">", 1, origin, source=source)
     # The remaining claims use the last kind of noise.
     if policy == TABLE:
-        right_step = 1 - student["noise"] * (1 - 1 / student["modulus"])
-        statement = (
-            f"{name}: growth of the trajectories for cloning from horizon {first} to {last}, "
-            "compared with the growth of 1 / P(the expert makes no mistake)"
-        )
-        run.claim(statement, cloning[-1] / cloning[0], ">=", right_step ** (first - last), "paper")
+        judge_growth(run, cloning, greedy)
     statement = (
-        f"{name}: trajectories for cloning a noise-free expert divided by those for greedy rollouts "
+        f"{name}: median trajectories for cloning a noise-free expert divided by those for greedy rollouts "
         f"with the noisy one, at horizon {last}"
     )
-    run.claim(statement, medians[CLEAN_CLONING][-1] / min(greedy[-1], student["most"]), "<=", 1, "control")
+    ratio = needed[CLEAN_CLONING][-1] / np.minimum(greedy[-1], student["most"])
+    run.claim(statement, median(ratio), "<=", 1, "control", source=source)
 
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
@@ -134,7 +162,7 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
             judge_student(run, policy, needed)
     else:
         statement = "Trajectories for cloning divided by those for greedy rollouts"
-        run.claim(statement, None, ">", 1, "paper", judged=False)
+        run.claim(statement, None, ">", 1, "paper", judged=False, source="equally many trajectories")
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -154,7 +182,7 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
         axes.axhspan(1.4 * limit, 2.8 * limit, color="0.85", zorder=0, label="not learned within the limit")
         axes.set(yscale="log", xlabel="horizon", xticks=horizons, ylabel=f"trajectories for {ACCURACY:.0%} accuracy")
         axes.set_title(f"{policy.capitalize()} as student: modulus {student['modulus']}, noise {student['noise']}")
-    plots.legend_on_right(panels[-1], f"median and range of {len(run.seeds())} seeds")
+    plots.legend_on_right(panels[-1], f"median and range of {run.settings.seeds} seeds")
 
 
 LAPTOP = Settings(
@@ -177,6 +205,7 @@ SMOKE = Settings(
     table={**LAPTOP.table, "horizons": [2], "most": 256},
     transformer={**LAPTOP.transformer, "horizons": [2], "most": 64, "training": {"batch_size": 32, "eval_every": 1}},
     judged=False,
+    seeds=2,
 )
 PAPER = dataclasses.replace(
     LAPTOP,
@@ -190,12 +219,10 @@ EXPERIMENT = Experiment(
     "with greedy rollouts needs polynomially many.",
     paper=papers.NOISY_EXPERT,
     differs="After one mistake, the expert only guesses. A student has learned the task when 90% of its greedy chains "
-    "are right, on inputs that may repeat those of training. The loss is the forward KL divergence. Taking polynomial "
-    "to mean at most cubic is this project's choice. At laptop scale the threshold for exponential growth is lower "
-    "than cubic growth, so these two claims do not tell the two laws apart. At that scale the transformer sums modulo "
-    "3, with more noise, so that short horizons show the gap. If cloning never learns, it is counted at the limit on "
-    "trajectories, so its ratios are lower bounds. Knowing the noise does not change a table's most likely token, so "
-    "for the tabular student it only affects sampled rollouts, and the claims for known and unknown noise coincide.",
+    "are right, on inputs that may repeat those of training. The loss is the forward KL divergence. At laptop scale "
+    "the transformer sums modulo 3, with more noise, so that short horizons show the gap. If cloning never learns, it "
+    "is counted at the limit on trajectories, so its ratios are lower bounds. Knowing the noise does not change a "
+    "table's most likely token, so the tabular student is run with known noise only for sampled rollouts.",
     scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("7 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

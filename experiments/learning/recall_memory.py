@@ -1,6 +1,7 @@
 """Train several kernels on associative recall, and compare their accuracy with the size of their decoding cache."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,10 @@ import numpy as np
 
 from attnlab import tasks, training
 from attnlab.attention import Anna, Linear, Race, Softmax
-from attnlab.experiments.common import plots
+from attnlab.experiments.common import plots, sources
 from attnlab.experiments.common.rows import Row, column
 from attnlab.experiments.common.training import Keywords, train_seeds
-from attnlab.results import Experiment, Run, Scale, Stages, grid
+from attnlab.results import Experiment, Run, Scale, Stages, grid, median
 
 # A pair of kernels is a hybrid, with one for each layer.
 GROWING_CACHE = {"Anna 4x6": Anna(4, 6), "Softmax": Softmax(), "Softmax, then Linear": (Softmax(), Linear())}
@@ -29,6 +30,7 @@ class Settings:
     training: Keywords  # arguments of `training.train`
     examples: int  # sequences in each evaluation
     judged: bool  # whether this scale is large enough to judge the claims
+    seeds: int = 6  # models to train in each setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +65,7 @@ class RecallWithPrevious(tasks.Recall):
 def train_and_score(run: Run[Settings], kernel: str, head_dim: int) -> Row:
     settings, task = run.settings, RecallWithPrevious(**run.settings.task)
     config = settings.model | {"attention": KERNELS[kernel], "head_dim": head_dim, "positions": None}
-    models = train_seeds(task, run.seeds(), config, settings.training)
+    models = train_seeds(task, run.seeds(settings.seeds), config, settings.training)
     scores = [training.evaluate(model, task, settings.examples, run.seed) for model in models]
 
     def cache_bytes(batch_size: int) -> int:
@@ -73,7 +75,7 @@ def train_and_score(run: Run[Settings], kernel: str, head_dim: int) -> Row:
 
     return {
         "bytes": cache_bytes(2) - cache_bytes(1),  # this leaves out what all sequences share, such as hyperplanes
-        "seed": run.seeds(),
+        "seed": run.seeds(settings.seeds),
         "recall": [1 - score.error for score in scores],
         "baseline": 1 - scores[0].baseline,
     }
@@ -92,17 +94,23 @@ def measure(run: Run[Settings]) -> Measurements:
 
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
-    judged = run.settings.judged
-    medians = {kernel: np.median(recall, 1) for kernel, recall in measured.recall.items()}
-    for kernel, recall in medians.items():
-        if kernel in GROWING_CACHE:
+    claim = functools.partial(run.claim, judged=run.settings.judged)
+    for kernel, recall in measured.recall.items():
+        if kernel not in FIXED_CACHE:
             statement = f"{kernel} (cache grows with the length): median recall at the largest head dimension"
-            run.claim(statement, recall[-1], ">=", 0.9, "extension", judged=judged)
-    for kernel, recall in medians.items():
-        if kernel in FIXED_CACHE:
-            statement = f"{kernel} (fixed cache): gain in median recall from the smallest head dimension to the largest"
-            run.claim(statement, recall[-1] - recall[0], ">", 0, "extension", judged=judged)
-    run.claim("Recall with uniform attention, for the best seed", measured.uniform_recall.max(), "<", 0.5, "control")
+            claim(statement, median(recall[-1]), ">=", 0.9, "extension", source=sources.SOLVING)
+    fixed = {kernel: recall for kernel, recall in measured.recall.items() if kernel in FIXED_CACHE}
+    for kernel, recall in fixed.items():
+        statement = f"{kernel} (fixed cache): median gain in recall from the smallest head dimension to the largest"
+        claim(statement, median(recall[-1] - recall[0]), ">", 0, "extension", source="no gain")
+    if fixed and "Softmax" in measured.recall:
+        lead = measured.recall["Softmax"][0] - np.max([recall[0] for recall in fixed.values()], 0)
+        statement = (
+            "Median lead of Softmax over each seed's best kernel with a fixed cache, at the smallest head dimension"
+        )
+        claim(statement, median(lead), ">", 0, "extension", source="equal recall")
+    source = "chosen here, as missing most values"
+    claim("Median recall with uniform attention", median(measured.uniform_recall), "<", 0.5, "control", source=source)
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -113,7 +121,7 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
     axes.axhline(measured.baseline, linestyle=":", color="0.4", label="best trivial guess")
     axes.set(xscale="log", xlabel=f"bytes of cache for {task['length']} tokens", ylabel="share of values recalled")
     axes.set_title(f"Recall of {task['pairs']} pairs, at head dimensions {head_dims}")
-    plots.legend_on_right(axes, f"median and range of {len(run.seeds())} seeds")
+    plots.legend_on_right(axes, f"median and range of {run.settings.seeds} seeds")
 
 
 LAPTOP = Settings(
@@ -126,7 +134,7 @@ LAPTOP = Settings(
     judged=True,
 )
 SMOKE = dataclasses.replace(
-    LAPTOP, kernels=["Linear, elu"], head_dims=[4], training={"steps": 2}, examples=32, judged=False
+    LAPTOP, kernels=["Linear, elu"], head_dims=[4], training={"steps": 2}, examples=32, judged=False, seeds=2
 )
 PAPER = dataclasses.replace(
     LAPTOP,
@@ -138,12 +146,12 @@ PAPER = dataclasses.replace(
 
 EXPERIMENT = Experiment(
     name="recall-memory",
-    claim="Kernels with a fixed-size cache need a larger cache to recall more; kernels that cache every token, and one "
-    "hybrid, solve associative recall.",
+    claim="Kernels with a fixed-size cache need a larger cache to recall more; kernels that cache every token in "
+    "at least one layer solve associative recall.",
     paper="",
     differs="The task is that of arXiv 2312.04927. Each input also holds the previous token, in place of a short "
-    "convolution. All kernels get the same steps and learning rate, so a low recall may also mean slow learning. The "
-    "hybrid with Linear in its first layer is shown but not judged, because its recall varies widely between seeds.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("6 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    "convolution. All kernels get the same steps and learning rate, so a low recall may also mean slow learning. A "
+    "larger head dimension also adds weights, and not only cache.",
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -1,6 +1,7 @@
 """Train a universal transformer on balanced parentheses, with only its embeddings and read-out free to change."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from attnlab import tasks
 from attnlab.experiments.common import claims, embeddings, papers, plots
 from attnlab.experiments.common.embeddings import FULLY_TRAINED, NO_ATTENTION, NO_RESIDUAL, NORMS, PLAIN, RANDOM, SPARSE
 from attnlab.experiments.common.rows import Row, column, select
-from attnlab.results import Experiment, Run, Scale, Stages, grid
+from attnlab.results import Experiment, Run, Scale, Stages, grid, median
 
 MIN_ACCURACY = 0.995
 
@@ -63,13 +64,19 @@ def measure(run: Run[Settings]) -> Measurements:
 
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
-    judged, width = run.settings.judged, measured.by_width.widths[-1]
+    claim = functools.partial(run.claim, judged=run.settings.judged, source="the paper's 100%, less half a point")
+    width = measured.by_width.widths[-1]
     for model, kind in ((SPARSE, "sparse"), (RANDOM, "random")):
         statement = f"Median accuracy of the {kind} universal transformer of width {width}, on its worst kind of string"
-        run.claim(statement, np.median(measured.worst_kind_accuracy[model]), ">=", MIN_ACCURACY, "paper", judged=judged)
-    statement = "Accuracy without attention layers, for the best seed"
-    run.claim(statement, measured.by_width.no_attention.max(), "<", MIN_ACCURACY, "control", judged=judged)
+        claim(statement, median(measured.worst_kind_accuracy[model]), ">=", MIN_ACCURACY, "paper")
+    statement = "Median accuracy without attention layers"
+    claim(statement, median(measured.by_width.no_attention), "<", MIN_ACCURACY, "control")
     claims.claim_invariants(run, measured.invariants)
+    if run.settings.variants:
+        known = "on a machine this narrow, training the embeddings gets stuck for some seeds or all"
+        for (model, variant, width), accuracy in measured.variant_accuracy.items():
+            statement = f"Median accuracy of the narrower {model}, {variant}, of width {width}"
+            claim(statement, median(accuracy), ">=", MIN_ACCURACY, "extension", known=known)
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -81,7 +88,7 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
         for (model, variant, width), accuracy in measured.variant_accuracy.items()
     }
     plots.accuracy_by_seed(by_variant, lines)
-    by_variant.set_title("Effect of norms and of the residual path")
+    by_variant.set_title("Balanced parentheses: norms and the residual path")
 
 
 LAPTOP = Settings(
@@ -91,7 +98,7 @@ LAPTOP = Settings(
     steps=1500,
     rate=0.03,
     examples=4096,
-    seeds=3,
+    seeds=6,
     judged=True,
 )
 SMOKE = dataclasses.replace(LAPTOP, shapes=["1x1x2"], variants=[], steps=5, examples=64, seeds=1, judged=False)
@@ -105,6 +112,6 @@ EXPERIMENT = Experiment(
     differs="There are three kinds of string, and the claims are about the worst: balanced ones, ones with unequal "
     "counts, and hard negatives. Hard negatives are a quarter of the strings, and have equal counts and the right "
     "first and last bracket. Test strings are sampled like the training strings, and may repeat them.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("7 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("10 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

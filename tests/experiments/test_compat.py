@@ -26,8 +26,8 @@ def test_the_old_helper_names_can_be_imported(module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "claims_gained"), [("anna-match2", 1), ("universal-dyck", 0)])
-def test_a_released_copy_measures_the_same_as_the_current_experiment(name, claims_gained, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "gained", "now_checks"), [("anna-match2", 1, []), ("universal-dyck", 0, [3])])
+def test_a_released_copy_measures_the_same_as_the_current_experiment(name, gained, now_checks, tmp_path, monkeypatch):
     # In one process, the second run reuses the compiled programs of the first.
     sweep = results.Run.sweep
     monkeypatch.setattr(results.Run, "sweep", lambda run, measure, cells, parallel: sweep(run, measure, cells))
@@ -37,7 +37,9 @@ def test_a_released_copy_measures_the_same_as_the_current_experiment(name, claim
     assert (old.folder / "table.csv").read_text() == (new.folder / "table.csv").read_text()
     # Claims that an experiment has gained since come last.
     old_claims, new_claims = ([(c.expected, c.measured) for c in result.claims] for result in (old, new))
-    assert old_claims == new_claims[: len(new_claims) - claims_gained]
+    kept = [claim for index, claim in enumerate(old_claims) if index not in now_checks]
+    assert kept == new_claims[: len(new_claims) - gained]
+    assert all(old.claims[index].verdict == "holds" for index in now_checks)
     assert (old.folder / "figure.png").exists()
 
 
