@@ -77,6 +77,6 @@ EXPERIMENT = Experiment(
     claim="A one-layer model trained with softmax still solves Match2 when ANNA with 8 tables of 1 hash replaces it.",
     paper=papers.ANNA,
     differs="At laptop scale the model trains for 6,000 steps; the paper uses 20,000.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("4 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("4 min", LAPTOP), "paper": Scale("9 min", PAPER)},
     run=Stages(measure, judge, draw),
 )
