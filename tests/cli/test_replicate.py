@@ -71,7 +71,7 @@ def test_the_reports_show_which_verdicts_changed_in_the_replicas():
     damaged.write_text("{")
     assert main(["report", "--markdown", "page.md"]) == 0
     for page in (Path("page.md").read_text(), results.report().read_text()):
-        assert "Such runs: 2. Of their 4 verdicts, 3 repeat that of the stored run, and 1 changed from holds" in page
+        assert "seeds: small. Of the 4 new verdicts, 3 repeat that of the stored run, and 1 changed from holds" in page
         assert page.count("holds: 1,000; fails: 1,001") == 1 and "holds: -1,000" not in page
         assert "Fresh seeds: 1 holds, 1 fails." in page and "Fresh seeds: 2 holds." in page
         assert "seed 1001 on" in page and "seed 1002" not in page and "1 that cannot be read" in page

@@ -84,7 +84,7 @@ def markdown(out: Path) -> str:
     if runs:
         blocks.append(f"The results were measured at {_escape('; '.join(runs))}.")
     if repeated := replication.summary(results):
-        blocks += ["## Replication", repeated]
+        blocks += ["## Replication", _escape(repeated)]
     if changed := replication.changed_verdicts(results):
         blocks.append(_markdown_table(replication.COLUMNS, changed))
     for paper, group in papers.items():

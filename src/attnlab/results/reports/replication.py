@@ -21,9 +21,8 @@ def summary(results: Iterable[StoredResult]) -> str:
         for repeat in repeats
     ]
     return (
-        f"Results with runs from fresh seeds: {len(replicated)}. "
-        f"Such runs: {sum(len(result.replicas) for result in replicated)}. "
-        f"Of their {len(pairs)} verdicts, {sum(len(pair) == 1 for pair in pairs)} repeat that of the stored run, "
+        f"These results were run again from fresh seeds: {', '.join(sorted(result.name for result in replicated))}. "
+        f"Of the {len(pairs)} new verdicts, {sum(len(pair) == 1 for pair in pairs)} repeat that of the stored run, "
         f"and {pairs.count({'holds', 'fails'})} changed from holds to fails or back."
     )
 
