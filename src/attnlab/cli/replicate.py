@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import jax
 import tyro
@@ -15,10 +15,9 @@ from attnlab._util.errors import InputError
 from attnlab.cli import display
 from attnlab.cli.experiments import find_experiment, parse_overrides
 from attnlab.results import replicas, runner
-from attnlab.results.claims import Claim, Verdict
+from attnlab.results.claims import Claim
 from attnlab.results.sweeps import Row
 
-VERDICTS = get_args(Verdict)
 MAX_SEEDS = 1000
 
 
@@ -84,8 +83,7 @@ def _show(title: str, rows: list[Row], file: Path) -> None:
     table = display.table("claim", *(Column(name, no_wrap=True) for name in ("expected", "measured", "verdicts")))
     for row in rows:
         measured = "none" if row["lowest"] is None else f"{row['lowest']:.4g} to {row['highest']:.4g}"
-        verdicts = ", ".join(f"{row[verdict]} {verdict}" for verdict in VERDICTS if row[verdict])
-        table.add_row(row["claim"], row["expected"], measured, verdicts)
+        table.add_row(row["claim"], row["expected"], measured, replicas.describe_tally(row))
     output = display.console()
     output.print(f"\n{title}", style="bold")
     output.print(table)

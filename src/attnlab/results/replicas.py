@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -53,3 +53,8 @@ def tally(claims: Iterable[Claim]) -> dict[str, int]:
     """Count the claims that have each verdict."""
     verdicts = [claim.verdict for claim in claims]
     return {verdict: verdicts.count(verdict) for verdict in get_args(Verdict)}
+
+
+def describe_tally(counts: Mapping[str, object]) -> str:
+    """Write the counts of verdicts as text, such as "2 holds, 1 fails"."""
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in get_args(Verdict) if counts[verdict])

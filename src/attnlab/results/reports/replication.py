@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from attnlab.results.claims import Claim
-from attnlab.results.replicas import tally
+from attnlab.results.replicas import describe_tally, tally
 from attnlab.results.reports.stored import StoredResult
 
 COLUMNS = ("result", "claim", "expected", "stored run", "fresh seeds")
@@ -43,8 +43,7 @@ def changed_verdicts(results: Iterable[StoredResult]) -> list[tuple[str, ...]]:
 
 def notes(claim: Claim, repeats: Sequence[Claim]) -> str:
     """Return the claim's own notes, followed by its verdicts in the replicas."""
-    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in tally(repeats).items() if count)
-    return f"{claim.notes} Fresh seeds: {verdicts}.".strip() if repeats else claim.notes
+    return f"{claim.notes} Fresh seeds: {describe_tally(tally(repeats))}.".strip() if repeats else claim.notes
 
 
 def describe(result: StoredResult) -> str:
