@@ -277,3 +277,27 @@ def test_a_parallel_sweep_gives_the_same_rows_as_a_sequential_one(tmp_path, monk
         rows[parallel] = run.sweep(cell, [{"n": n} for n in range(3)], parallel=parallel)
         assert all((row.pop("pid") != os.getpid()) == parallel for row in rows[parallel])
     assert rows[True] == rows[False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("user_has_cache", [False, True])
+def test_the_cells_of_a_worker_share_compiled_programs(tmp_path, monkeypatch, user_has_cache):
+    (tmp_path / "compiling_cells.py").write_text(
+        "import jax, numpy\n"
+        "def cell(run, n):\n"
+        "    events = []\n"
+        "    jax.monitoring.register_event_listener(lambda event, **details: events.append(event))\n"
+        "    value = int(jax.jit(lambda x: 3 * x)(numpy.int32(n)))\n"
+        "    reused = '/jax/compilation_cache/cache_hits' in events\n"
+        "    return {'value': value, 'reused': reused, 'cache': jax.config.jax_compilation_cache_dir}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache") if user_has_cache else "")
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    core = min(os.sched_getaffinity(0))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: [core, core])
+    cell = importlib.import_module("compiling_cells").cell
+    rows = Run({}, 0, tmp_path / "cells", None).sweep(cell, [{"n": n} for n in range(5)], parallel=True)
+    assert [row["value"] for row in rows] == [0, 3, 6, 9, 12]
+    assert sum(row["reused"] for row in rows) >= 3  # each of the two workers compiles at most once
+    assert all(os.path.exists(row["cache"]) == user_has_cache for row in rows)

@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -30,10 +31,21 @@ def run_all(calls: Sequence[Callable[[], T]], parallel: bool) -> Iterator[tuple[
         for index, call in enumerate(calls):
             yield index, call()
         return
-    with _process_pool([cores[worker::worker_count] for worker in range(worker_count)]) as pool:
-        indices = {pool.submit(call): index for index, call in enumerate(calls)}
+    cores_by_worker = [cores[worker::worker_count] for worker in range(worker_count)]
+    with tempfile.TemporaryDirectory(prefix="attnlab-") as cache, _process_pool(cores_by_worker) as pool:
+        indices = {pool.submit(_call_with_compilation_cache, call, cache): index for index, call in enumerate(calls)}
         for future in as_completed(indices):
             yield indices[future], future.result()
+
+
+def _call_with_compilation_cache(call: Callable[[], T], folder: str) -> T:
+    """Let calls that differ only in their seed share a compiled training step, unless the user has set a cache.
+
+    Each worker has a cache of its own, because JAX does not write the entries atomically.
+    """
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", os.path.join(folder, str(os.getpid())))
+    return call()
 
 
 class IsolatedProcess(contextlib.ExitStack):
