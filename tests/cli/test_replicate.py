@@ -42,6 +42,13 @@ def test_verdicts_are_counted_over_fresh_seeds(capsys):
     assert Path("results/replicas/seed-1002/small/result.json").exists() and not Path("results/small").exists()
 
 
+@pytest.mark.parametrize(("seeds", "shown"), [("1", "at the seed 1000\n"), ("2", "at the seeds 1000 to 1001\n")])
+def test_one_run_is_not_shown_as_a_range(seeds, shown, capsys):
+    assert main(["replicate", "mine.py", "--seeds", seeds]) == 0
+    output = capsys.readouterr().out
+    assert shown in output and "1000 to 1000" not in output
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -58,7 +58,7 @@ class Replicate:
                     )
             rows, file = count_verdicts([each.claims for each in runs]), folder / f"{experiment.name}.csv"
             files.write_atomically(file, files.csv_bytes(rows))
-            _show(f"{experiment.name}, at the seeds {seeds[0]} to {seeds[-1]}", rows, file)
+            _show(f"{experiment.name}, at the seed{'s' * (len(seeds) > 1)} {_span(seeds[0], seeds[-1])}", rows, file)
             jax.clear_caches()  # the next experiment needs the memory
         return 0
 
@@ -79,10 +79,14 @@ def _summarise(claims: list[Claim]) -> Row:
     }
 
 
+def _span(first: object, last: object) -> str:
+    return f"{first}" if first == last else f"{first} to {last}"
+
+
 def _show(title: str, rows: list[Row], file: Path) -> None:
     table = display.table("claim", *(Column(name, no_wrap=True) for name in ("expected", "measured", "verdicts")))
     for row in rows:
-        measured = "none" if row["lowest"] is None else f"{row['lowest']:.4g} to {row['highest']:.4g}"
+        measured = "none" if row["lowest"] is None else _span(f"{row['lowest']:.4g}", f"{row['highest']:.4g}")
         table.add_row(row["claim"], row["expected"], measured, replicas.describe_tally(row))
     output = display.console()
     output.print(f"\n{title}", style="bold")
