@@ -140,13 +140,15 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
     by_method.set_title("Error by training method\n(softmax, then ANNA: at its best number of hashes)")
     by_method.tick_params(axis="y", labelsize=8)
 
-    for job, spec in run.settings.jobs.items():
+    for number, (job, spec) in enumerate(run.settings.jobs.items(), len(names)):  # not the methods' colours
         if spec["hops"]:
             scores = measured[job, DIRECT]
             errors = np.column_stack([scores.errors, scores.longer_errors]).T
             label = f"{job}, trained at length {spec['length']}"
-            plots.median_and_range(by_length, [spec["length"], *run.settings.longer], errors, label)
+            plots.median_and_range(by_length, [spec["length"], *run.settings.longer], errors, label, color=f"C{number}")
     by_length.set_xscale("log", base=2)
+    trained_at = {spec["length"] for spec in run.settings.jobs.values() if spec["hops"]}
+    plots.label_x_ticks(by_length, sorted(trained_at | set(run.settings.longer)))
     by_length.set(xlabel="length", ylabel="error: median and range of seeds", ylim=(0, None))
     by_length.set_title("Directly trained models on longer inputs")
     by_length.legend()

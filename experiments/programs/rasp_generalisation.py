@@ -123,6 +123,8 @@ def draw(run: Run[Settings], rows: dict[str, Row]) -> None:
         if problem == problems[0]:
             axes.set_ylabel("whole-answer accuracy")
             axes.legend(loc="lower left", fontsize=8)
+    title = "Accuracy at the training lengths, and at up to two and three times as long"
+    axes.figure.suptitle(f"{title}\n(the published means are for 1-50, 51-100 and 101-150 in every panel)")
 
 
 def shape(layers: int, heads: int, width: int, mlp_factor: int = 2) -> Keywords:

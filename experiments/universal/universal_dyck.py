@@ -73,7 +73,7 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
     claim(statement, median(measured.by_width.no_attention), "<", MIN_ACCURACY, "control")
     claims.claim_invariants(run, measured.invariants)
     if run.settings.variants:
-        known = "on a machine this narrow, training the embeddings gets stuck for some seeds or all"
+        known = "some seeds or all stop short; whether the width or the training is the cause is not tested"
         for (model, variant, width), accuracy in measured.variant_accuracy.items():
             statement = f"Median accuracy of the narrower {model}, {variant}, of width {width}"
             claim(statement, median(accuracy), ">=", MIN_ACCURACY, "extension", known=known)

@@ -15,7 +15,7 @@ MIN_ACCURACY = 0.99
 
 Case = tuple[int, str, str]  # hops, model and variant
 STUCK = "with one head to a layer, training gets stuck even if all weights are free; universal-gap looks into it"
-NO_PATH = "without a residual path, the one head has to carry each token as well as the one before it"
+NO_PATH = "perhaps one head without a residual path cannot carry a token and the one before it; this is not tested"
 
 
 @dataclasses.dataclass(frozen=True)
