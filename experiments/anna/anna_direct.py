@@ -184,6 +184,6 @@ EXPERIMENT = Experiment(
     differs="The paper leaves direct training open, so this whole result is this project's extension. The k-hop "
     "models use rotary positions. Each softmax model is switched to its best number of hashes, among 1, 2, 4 "
     "and 8 up to the directly trained model's, which is chosen on the test data.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("13 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -132,6 +132,6 @@ EXPERIMENT = Experiment(
     "generalist and three specialists, all trained briefly, and the calibrated predictor reads their scores. The "
     "fitted groups are ranges of hops and of positions. The unseen ones, for which the paper promises nothing, are "
     "their intersections and the current letter. Several examples come from each string.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("3 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -196,6 +196,6 @@ EXPERIMENT = Experiment(
     differs="The paper's lower bound holds for all weights. Here the cost is measured on one family of one-head "
     "models, as the fewest fixed-point bits for the values with which a model is right on every list. The arithmetic "
     "is float64. The range is the number of values that an item can take. The paper trains no models.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("3 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("4 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -98,6 +98,6 @@ EXPERIMENT = Experiment(
     differs="The paper's theorems are about classes of next-token functions, and give no numbers for a transformer, so "
     "the thresholds are this project's choice. Test strings are sampled like the training strings. At 4 and 8 bits "
     "the training set contains most of the possible strings, so the accuracy there is mostly on training examples.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("5 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("4 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -152,6 +152,6 @@ EXPERIMENT = Experiment(
     differs="The task is that of arXiv 2312.04927. Each input also holds the previous token, in place of a short "
     "convolution. All kernels get the same steps and learning rate, so a low recall may also mean slow learning. A "
     "larger head dimension also adds weights, and not only cache.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -154,6 +154,6 @@ EXPERIMENT = Experiment(
     paper=papers.ANNA,
     differs="An extra layer tells each sender which slot of the receiver to use, so with exact match the transformer "
     "is deterministic. There is one machine for each input, and a graph is given as its adjacency matrix.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("3 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

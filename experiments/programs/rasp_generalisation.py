@@ -173,6 +173,6 @@ EXPERIMENT = Experiment(
     differs="At laptop scale only majority has the paper's lengths. The others train on up to 10 letters, not 50, with "
     "smaller models and about a tenth of the steps. The paper tunes each problem, and keeps only the runs that fit the "
     "training lengths; here every seed counts. At the training lengths, test strings may repeat training strings.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("5 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("6 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -136,6 +136,6 @@ EXPERIMENT = Experiment(
     "right ends. "
     "Modular addition is tested on the 5% of the sums that are held out, and the other tasks on fresh samples, "
     "which at laptop scale may have occurred in training. The rates and the tasks' sizes were chosen on another seed.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

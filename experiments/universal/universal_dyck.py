@@ -112,6 +112,6 @@ EXPERIMENT = Experiment(
     differs="There are three kinds of string, and the claims are about the worst: balanced ones, ones with unequal "
     "counts, and hard negatives. Hard negatives are a quarter of the strings, and have equal counts and the right "
     "first and last bracket. Test strings are sampled like the training strings, and may repeat them.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("10 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

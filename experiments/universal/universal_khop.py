@@ -124,6 +124,6 @@ EXPERIMENT = Experiment(
     paper=papers.UNIVERSAL,
     differs="Accuracy leaves out the positions that have no answer. The norms keep their initial weights, and a model "
     "with norms is outside the theorem. At laptop scale strings have 23 letters.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("11 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )
