@@ -119,20 +119,20 @@ def measure(run: Run[Settings]) -> Measurements:
     )
 
 
-def judge(run: Run[Settings], measured: Measurements) -> None:
-    def violations(kernel: str, rate: float) -> Estimate:
-        trials = trial_count(run.settings, kernel)
-        return share(np.arange(trials) < round(rate * trials))
+def violations(settings: Settings, kernel: str, rate: float) -> Estimate:
+    trials = trial_count(settings, kernel)
+    return share(np.arange(trials) < round(rate * trials))
 
+
+def judge(run: Run[Settings], measured: Measurements) -> None:
     judged, rates = run.settings.trials >= 50, measured.failure_rates
     source = "the probability of failure for which the kernel is sized"
     statement = "Highest share of trials that violate ANNA's definition, with tables and hashes sized by the theory"
-    run.claim(
-        statement, violations(SIZED, rates[SIZED].max()), "<=", FAILURE_RATE, "paper", judged=judged, source=source
-    )
+    highest = violations(run.settings, SIZED, rates[SIZED].max())
+    run.claim(statement, highest, "<=", FAILURE_RATE, "paper", judged=judged, source=source)
     for kernel in (FEW_TABLES, FEW_HASHES):
         statement = f"Lowest share of trials that violate ANNA's definition, with only {kernel}"
-        lowest = violations(kernel, rates[kernel].min())
+        lowest = violations(run.settings, kernel, rates[kernel].min())
         run.claim(statement, lowest, ">", FAILURE_RATE, "control", judged=judged, source=source)
 
     level = SIGNIFICANCE / len(measured.p_values)
@@ -149,7 +149,10 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
     positions = np.arange(len(settings.radii))
     for kernel, offset, hatch in zip(KERNELS, (-0.25, 0, 0.25), ("", "//", ".."), strict=True):
         label = "sized by the theory" if kernel == SIZED else kernel
-        bars = failures.bar(positions + offset, measured.failure_rates[kernel], 0.23, hatch=hatch, label=label)
+        shares = measured.failure_rates[kernel]
+        intervals = np.array([violations(settings, kernel, rate).interval for rate in shares])
+        errors = np.abs(intervals.T - shares)
+        bars = failures.bar(positions + offset, shares, 0.23, yerr=errors, capsize=3, hatch=hatch, label=label)
         failures.bar_label(bars, fmt="%.2f", fontsize=8)
     failures.axhline(FAILURE_RATE, color="0.2", linestyle="--", label="guaranteed maximum")
     labels = [
@@ -157,7 +160,7 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
         for (degrees, factor), (tables, hashes) in zip(settings.radii, measured.sizes, strict=True)
     ]
     failures.set_xticks(positions, labels)
-    failures.set(ylabel="share of trials with a violation", ylim=(0, 1.35), yticks=np.linspace(0, 1, 6))
+    failures.set(ylabel="share of trials, with 95% interval", ylim=(0, 1.35), yticks=np.linspace(0, 1, 6))
     failures.set_title(f"Violations of ANNA's definition, with {settings.length:,} keys")
     failures.legend(ncols=2, loc="upper center")
 

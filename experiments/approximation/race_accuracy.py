@@ -104,7 +104,7 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
     by_tables.legend(title="fitted to tables^-b")
     by_time.axvline(measured.exact_seconds, linestyle="--", color="0.4", label="time of exact, dense attention")
     by_time.set(xlabel="seconds", ylabel="median relative error", title="Error against running time")
-    by_time.legend()
+    by_time.legend(loc="lower left", fontsize=8)
 
 
 LAPTOP = Settings(

@@ -136,7 +136,8 @@ def draw(run: Run[Settings], rows: list[Row]) -> None:
         axes.set(xlabel="tokens", ylabel=label)
     panels[0].set_title("Depth of the compiled models")
     panels[1].set_title("Width of the compiled models")
-    panels[2].set_title(f"One pass: {column(rows, 'errors').sum()} wrong values in {column(rows, 'length').sum():,}")
+    errors, values = column(rows, "errors").sum(), column(rows, "length").sum()
+    panels[2].set_title(f"Time of one forward pass\n({errors} wrong values in {values:,})")
     panels[2].set_yscale("log")
     plots.legend_on_right(panels[2])
 
