@@ -20,6 +20,10 @@ from attnlab.results import Experiment, Run, Scale, Stages, grid, median
 MULTIPOLE, NO_CENTROIDS, HASHED = "Multipole", "Multipole without the centroids' weight", "HashedSoftmax"
 TOP_K, WINDOW = "exact top-k", "sinks and a window alone"
 RIVALS = (NO_CENTROIDS, HASHED, TOP_K, WINDOW)
+KNOWN = {
+    TOP_K: "Exact top-k searches all keys at no charge and keeps the best ones. Multipole keeps whole clusters, and is "
+    "charged for its centroids."
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +105,9 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
     for rival in RIVALS:
         statement = f"Median ratio of Multipole's error to that of {rival}, at the worst of the shares {shares}"
         estimate, origin = median(ratios(run, rows, rival).max(1)), "control" if rival == WINDOW else "extension"
-        run.claim(statement, estimate, "<", 1, origin, judged=judged, source="1 would be no gain")
+        run.claim(
+            statement, estimate, "<", 1, origin, judged=judged, source="1 would be no gain", known=KNOWN.get(rival)
+        )
 
 
 def draw(run: Run[Settings], rows: list[Row]) -> None:
