@@ -160,6 +160,6 @@ EXPERIMENT = Experiment(
     differs="At laptop scale the prime is 37, not 113, 46% of the sums are for training, not 30%, and the model is "
     "narrower and has a higher learning rate. These settings were chosen on other seeds. Each seed has its own split. "
     "The learning rate falls to zero over the last fifth of the steps. Frequencies are removed from the embedding.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )
