@@ -27,9 +27,10 @@ from attnlab._util import files
 from attnlab._util.machine import describe_machine
 from attnlab.attention import Anna, Kernel, Softmax
 from attnlab.attention.backends.selection import describe_backend
+from attnlab.attention.retrieval import Retrieval
 from attnlab.cli import display
-from benchmarks.attention import ANNA, LARGE_ANNA
-from benchmarks.contenders import TORCH, time_kernel
+from benchmarks.attention import ANNA, BACKWARD, CAUSAL, FORWARD, LARGE_ANNA
+from benchmarks.contenders import JAX, TORCH, time_kernel
 
 ROOT = Path(__file__).parents[1]
 KERNEL_TESTS = [f"tests/attention/test_{name}.py" for name in ("cudnn", "contract", "backends")]
@@ -39,11 +40,13 @@ CHOSEN_TESTS = (
     "or those_of_the_forward_pass or decoding_gives"
 )
 CONSTRUCTIONS = ["khop-construction", "khop-long", "match2-construction", "parity-heads", "universal-sparse"]
-GPU_LENGTHS, CPU_LENGTHS = (2**12, 2**13, 2**14, 2**16, 2**18, 2**20), (2**10, 2**12)
+GPU_JOBS = [(FORWARD, 2**n) for n in (12, 14, 16, 20)] + [(CAUSAL, 2**16), (CAUSAL, 2**20), (BACKWARD, 2**16)]
+CPU_JOBS = [(FORWARD, 2**10), (FORWARD, 2**12)]
+TURNS = 3
 # The time limits, in seconds, of the checks and of the benchmark. Together they stay under ten minutes.
 CHECK_SECONDS, BENCHMARK_SECONDS = 400, 170
 KERNEL_CONTRACT = "kernel contract"
-# The kernels that are trained, with lengths at which a GPU sorts the buckets and calls cuDNN.
+# The kernels that are trained, with lengths at which a GPU sorts the buckets and can call cuDNN.
 TRAINED: dict[str, tuple[Kernel, int]] = {"Anna": (Anna(4, 4), 256), "Softmax": (Softmax(), 2048)}
 OUTPUT_LINES = 40
 
@@ -90,6 +93,7 @@ def checks(on_gpu: bool, scratch: str) -> list[tuple[str, list[str]]]:
         (KERNEL_CONTRACT, tests if on_gpu else [*tests, "-m", "not slow"]),
         ("exact constructions", constructions),
         *((f"training and resume, {name}", call("check_resume", scratch, name)) for name in TRAINED),
+        ("training without determinism", call("check_without_determinism")),
     ]
 
 
@@ -118,16 +122,31 @@ def run_stage(name: str, arguments: list[str], scratch: str, limit: float) -> di
     return {"name": name, "outcome": outcome, "seconds": time.perf_counter() - start, "output": output}
 
 
-def check_resume(folder: str, name: str) -> None:
-    """Train with a folder and default settings, once straight and once interrupted, and require the same weights."""
+def train_small_model(name: str, callback: Callable[[dict[str, float]], None], **settings: Any) -> Transformer:
     kernel, length = TRAINED[name]
     task = tasks.KHop(length=length if jax.default_backend() == "gpu" else 16, max_hops=1)
     model = Transformer(Config.for_task(task, width=32, layers=2, heads=2, attention=kernel), rngs=nnx.Rngs(0))
-    settings: dict[str, Any] = {"steps": 60, "log_every": 10, "checkpoint_every": 20, "eval_every": 0, "bfloat16": True}
+    settings |= {"steps": 60, "log_every": 10, "eval_every": 0, "bfloat16": True}
+    return training.train(model, task, callback=callback, **settings)
+
+
+def check_without_determinism() -> None:
+    """Require nearly the same losses without determinism, where a GPU takes softmax and its gradient from cuDNN."""
+
+    def losses(deterministic: bool) -> list[float]:
+        records: list[dict[str, float]] = []
+        train_small_model("Softmax", records.append, deterministic=deterministic)
+        return [record["loss"] for record in records]
+
+    np.testing.assert_allclose(losses(deterministic=False), losses(deterministic=True), rtol=0.01)
+
+
+def check_resume(folder: str, name: str) -> None:
+    """Train with a folder and default settings, once straight and once interrupted, and require the same weights."""
     straight_losses, resumed_steps = [], []
 
     def train(run: str, callback: Callable[[dict[str, float]], None]) -> Transformer:
-        return training.train(model, task, folder=Path(folder, name, run), callback=callback, **settings)
+        return train_small_model(name, callback, folder=Path(folder, name, run), checkpoint_every=20)
 
     def interrupt(record: dict[str, float]) -> None:
         if record["step"] == 30:
@@ -148,15 +167,17 @@ def check_resume(folder: str, name: str) -> None:
 
 
 def time_attention(folder: str) -> None:
-    """Time ANNA beside PyTorch. Each length is saved at once, so that a time limit loses only the later ones."""
-    for length in GPU_LENGTHS if jax.default_backend() == "gpu" else CPU_LENGTHS:
-        kernel = LARGE_ANNA if length > 2**16 else ANNA
-        anna, pytorch = (time_kernel(name, length, seed=0) for name in (kernel, TORCH))
-        row = {"length": length, "kernel": kernel, "anna": anna, "pytorch": pytorch}
+    """Time ANNA and its peers in turns. Each job is saved at once, so that a time limit loses only the later ones."""
+    for mode, length in GPU_JOBS if jax.default_backend() == "gpu" else CPU_JOBS:
+        kernel, task = LARGE_ANNA if length > 2**16 else ANNA, Retrieval.draw(length, mode == CAUSAL, 0)
+        options: dict[str, Any] = {"seed": 0, "causal": mode == CAUSAL, "backward": mode == BACKWARD, "given": task}
+        turns = [{name: time_kernel(name, length, **options) for name in (kernel, TORCH, JAX)} for _ in range(TURNS)]
+        speedups = [min(turn[TORCH]["seconds"], turn[JAX]["seconds"]) / turn[kernel]["seconds"] for turn in turns]
+        row = {"mode": mode, "length": length, "kernel": kernel, "turns": turns, "times_fastest_peer": speedups}
         with Path(folder, "timings.jsonl").open("a") as file:
-            file.write(json.dumps(row | {"times_pytorch": pytorch["seconds"] / anna["seconds"]}) + "\n")
-        if anna["recall"] < 0.9:
-            sys.exit(f"{kernel} has a recall of only {anna['recall']:.3f} at {length:,} tokens")
+            file.write(json.dumps(row) + "\n")
+        if (recall := turns[0][kernel]["recall"]) < 0.9:
+            sys.exit(f"{kernel} has a recall of only {recall:.3f} at {length:,} tokens")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class Settings:
     model: dict[str, Any]  # fields of `Config`
     training: dict[str, Any]  # arguments of `training.train`
     examples: int  # strings in each evaluation
-    as_paper: bool  # whether this is the paper's setting, so that each entry of its table is a claim
+    as_paper: bool  # whether this is the paper's setting, so that its table applies
     seeds: int = 6  # models to train at each depth
     # Depths 1 and 2 also train on one hop over this many letters, where a hop goes far back. Zero leaves that out.
     many_letters: int = 0
@@ -80,29 +80,43 @@ def hops_solved(errors: np.ndarray) -> int:
 
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
-    settings = run.settings
     claim = functools.partial(run.claim, source="chosen here, as solving the task")
 
-    def claim_error(depth: int, hops: int, relation: str, origin: str, remark: str) -> None:
-        if depth in measured.errors and hops <= len(measured.baseline):
-            statement = f"Median error at depth {depth} on {hops}-hop, {remark}"
-            claim(statement, median(measured.errors[depth][:, hops - 1]), relation, SOLVED, origin)
+    def errors_with(layers_beyond_log: int) -> np.ndarray:
+        """Return (depths, seeds) errors, each on the k for which the depth is log2 k + `layers_beyond_log`."""
+        hops = {depth: 2 ** (depth - layers_beyond_log) for depth in measured.errors}
+        return np.array([measured.errors[d][:, k - 1] for d, k in hops.items() if 1 <= k <= len(measured.baseline)])
 
-    claim_error(1, 1, ">=", "control", "with one layer fewer than log2 k + 2")
-    for depth in settings.depths:
-        if depth >= 2:
-            claim_error(depth, 2 ** (depth - 2), "<", "paper", "with log2 k + 2 layers")
-            claim_error(depth, 2 ** (depth - 1), "<", "extension", "with one layer fewer than log2 k + 2")
-            claim_error(depth, 2**depth, ">=", "control", "with two layers fewer than log2 k + 2")
-        if settings.as_paper:
-            for hops, error in PAPER_ERRORS[depth].items():
-                if error < SOLVED and hops != 2 ** (depth - 2):
-                    claim_error(depth, hops, "<", "paper", f"where the paper reports {error:.3f}")
+    statement = "Median error with log2 k + 2 layers, at the depth where it is highest"
+    claim(statement, median(errors_with(2).max(0)), "<", SOLVED, "paper" if run.settings.as_paper else "extension")
+    if (too_few := errors_with(0)).size:
+        statement = "Median error with log2 k layers, at the depth where it is lowest"
+        claim(statement, median(too_few.min(0)), ">=", SOLVED, "control")
+    if run.settings.as_paper:
+        excess = [
+            ours[:, k - 1] - theirs for d, ours in measured.errors.items() for k, theirs in PAPER_ERRORS[d].items()
+        ]
+        statement = "Median of the largest amount by which an error exceeds its entry in the paper's table"
+        source = "chosen here, as the error that counts as solving the task"
+        claim(statement, median(np.max(excess, 0)), "<", SOLVED, "paper", source=source)
     if measured.far_errors:
-        task = f"1-hop over {settings.many_letters} letters"
+        task = f"1-hop over {run.settings.many_letters} letters"
         claim(f"Median error at depth 2 on {task}", median(measured.far_errors[2]), "<", SOLVED, "extension")
         source = "chosen here, as ten times the error that counts as solving the task"
         claim(f"Median error at depth 1 on {task}", median(measured.far_errors[1]), ">=", 0.5, "control", source=source)
+
+
+def draw_beside_paper(run: Run[Settings], measured: Measurements) -> None:
+    depths, hops = run.settings.depths, list(PAPER_ERRORS[2])
+    tables = {
+        f"Median error of {run.settings.seeds} seeds": [
+            np.median(measured.errors[depth], 0)[np.subtract(hops, 1)] for depth in depths
+        ],
+        "The paper's error": [np.array(list(PAPER_ERRORS[depth].values())) for depth in depths],
+    }
+    for axes, (title, errors) in zip(run.figure(2, name="beside-paper"), tables.items(), strict=True):
+        heat_map(axes, errors, hops, depths, "{:.3f}")
+        axes.set(xlabel="hops k", ylabel="layers", title=title)
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -128,6 +142,8 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
     solved = ", ".join(str(hops_solved(errors)) for errors in medians)
     curves.set_title(f"Median and range of the seeds\nHops solved at each depth: {solved}")
     plots.legend_on_right(curves)
+    if settings.as_paper:
+        draw_beside_paper(run, measured)
 
 
 LAPTOP = Settings(

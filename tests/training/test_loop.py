@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from attnlab import Config, Transformer, constructions, load, tasks, training
-from attnlab.attention import Anna, ExactMatch, Hardmax, Softmax
+from attnlab.attention import Anna, ExactMatch, Hardmax, Softmax, cudnn
 from attnlab.training import optimizers
 from attnlab.training.request import Request
 from attnlab.training.steps import products
@@ -196,6 +196,20 @@ def test_the_step_lowers_for_accelerators(kernel, length):
     arguments = (*jax.eval_shape(trainer.start), np.int32(0), np.int32(1))
     exported = jax.export.export(trainer.advance, platforms=["cuda", "tpu"])(*arguments)
     assert exported.platforms == ("cuda", "tpu") and "callback" not in exported.mlir_module()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_deterministic_step_does_not_call_cudnn(deterministic, monkeypatch):
+    calls = []
+    monkeypatch.setattr(cudnn, "_has_recent_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(cudnn, "softmax_attention", lambda definition, options, q, k, v: calls.append(options) or v)
+    task = dataclasses.replace(TASK, length=1100)
+    settings = training.Settings(batch_size=2, bfloat16=True, deterministic=deterministic)
+    model = new_model(task, width=16, attention=Softmax(0.234))
+    trainer = Trainer(Request([model], task, settings, optimizers.build(settings)))
+    trainer.advance.trace(*trainer.abstract_start(), np.int32(0), np.int32(1))
+    assert bool(calls) != deterministic
 
 
 def test_errors_by_group_of_a_model_that_copies_its_input():

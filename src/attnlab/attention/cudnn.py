@@ -24,6 +24,9 @@ Attention = Callable[[Queries, Keys, Values], Outputs]
 MIN_COMPUTE_CAPABILITY = 8.0
 DIMS = range(8, 129, 8)
 
+# Inside `with allowed(False)`, the definition is used. JAX's caches are keyed on this context.
+allowed = jax.make_user_context(True)
+
 
 class Options(NamedTuple):
     scale: float
@@ -34,7 +37,8 @@ class Options(NamedTuple):
 def is_suitable(options: Options, q: Queries, k: Keys, v: Values) -> bool:
     """Return whether cuDNN can take these inputs, and they are long enough for it to matter."""
     return (
-        q.dtype == k.dtype == v.dtype
+        allowed.value
+        and q.dtype == k.dtype == v.dtype
         and q.dtype in (jnp.bfloat16, jnp.float16)
         and q.shape[1] * k.shape[1] > MAX_PAIRS_AT_ONCE
         and q.shape[3] == v.shape[3] in DIMS

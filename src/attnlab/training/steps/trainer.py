@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from attnlab._util.errors import InputError
+from attnlab.attention import cudnn
 from attnlab.model import Transformer
 from attnlab.tasks import Batch
 from attnlab.training import job_size, losses, optimizers
@@ -208,10 +209,12 @@ class Trainer:
         def loss(weights: Weights) -> Array:
             return self._mean(objective.summed_loss(weights, batch, objective.roll_out(weights, batch)), batch)
 
-        value, gradient = self._accumulate(objective, state.weights, batch)
-        updates, optimizer_state = optimizers.compute_updates(
-            request.optimizer, state.optimizer, state.weights, loss, value, gradient
-        )
+        # With deterministic operations, XLA crashes on a program that has two equal calls of cuDNN's gradient.
+        with cudnn.allowed(not request.settings.deterministic):
+            value, gradient = self._accumulate(objective, state.weights, batch)
+            updates, optimizer_state = optimizers.compute_updates(
+                request.optimizer, state.optimizer, state.weights, loss, value, gradient
+            )
         return State(optax.apply_updates(state.weights, updates), optimizer_state, state.loss_sum + value)
 
     def _sample_batch(self, constants: Constants, step: ArrayLike) -> Batch:
