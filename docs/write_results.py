@@ -5,9 +5,19 @@ import importlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from attnlab.results import Claim, replicas
+import numpy as np
+
+from attnlab.experiments.khop_depth import PAPER_ERRORS
+from attnlab.results import Claim, column, read_table, replicas
 from attnlab.results.reports import pages, replication
-from attnlab.results.reports.stored import MAIN_RESULTS, NO_PAPER, StoredResult, arxiv_number, read_by_paper
+from attnlab.results.reports.stored import (
+    MAIN_RESULTS,
+    NO_PAPER,
+    StoredResult,
+    arxiv_number,
+    read_by_paper,
+    read_result,
+)
 
 DOCS = Path(__file__).parent
 GENERATED = "<!-- Generated from docs/stored by `make docs`. -->"
@@ -77,7 +87,8 @@ def overview(papers: Papers, by_topic: Papers) -> list[str]:
         "*reproduced* is about the paper's own claims, and the sentence beside it. "
         "*Extensions* are this project's own claims, and include those "
         "whose setting is not the paper's. [Papers](papers.md) says how well each paper is known. "
-        "Each heading leads to all results of a topic, with their measured values and their controls.",
+        "Each heading leads to all results of a topic, with their measured values and their controls. "
+        "k-hop has also run [at the paper's scale](results/paper-scale.md).",
     ]
     for topic, results in by_topic.items():
         blocks.append(f"## [{TOPICS[topic]}](results/{page_of(topic)})")
@@ -144,6 +155,29 @@ def verdicts_page(papers: Papers, by_topic: Papers) -> list[str]:
     ]
 
 
+def paper_scale_page() -> list[str]:
+    result = read_result(DOCS / "stored/paper/khop-depth", None)
+    assert result.record is not None
+    rows = read_table(result.folder)
+
+    def entries(depth: int) -> list[str]:
+        ours = {hops: np.median(column(rows, "error", depth=depth, hops=hops)) for hops in PAPER_ERRORS[depth]}
+        return [f"{ours[hops]:.3f} ({theirs:.3f})" for hops, theirs in PAPER_ERRORS[depth].items()]
+
+    depths = sorted(set(column(rows, "depth").tolist()))
+    return [
+        "# Results at the paper's scale",
+        f"This was measured at {pages.describe_run(result.record)}, in {result.record.seconds / 60:.0f} minutes, with "
+        f"`{result.command}`. [Verdicts](verdicts.md) explains the columns.",
+        f"## {pages.escape(result.paper)}",
+        "The strings have 100 tokens and up to 16 hops, and the models train for 100,000 steps. Each entry is the "
+        "median error of six seeds, with the paper's in brackets. The paper evaluates with dropout on, which raises "
+        "its errors. Three depths are too few to tell logarithmic growth from a low power.",
+        table(("layers", *(f"k = {hops}" for hops in PAPER_ERRORS[2])), ([each, *entries(each)] for each in depths)),
+        *pages.markdown_section(result),
+    ]
+
+
 def all_pages() -> dict[Path, str]:
     """Return the text of each page, by its path."""
     papers = read_by_paper(DOCS / "stored")
@@ -152,6 +186,7 @@ def all_pages() -> dict[Path, str]:
         for result in group:
             by_topic[topic_of(result)].append(result)
     blocks = {"results.md": overview(papers, by_topic), "results/verdicts.md": verdicts_page(papers, by_topic)}
+    blocks["results/paper-scale.md"] = paper_scale_page()
     blocks |= {f"results/{page_of(topic)}": topic_page(topic, results) for topic, results in by_topic.items()}
     return {DOCS / name: "\n\n".join([title, GENERATED, *rest]) + "\n" for name, (title, *rest) in blocks.items()}
 

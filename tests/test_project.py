@@ -79,7 +79,7 @@ def test_the_other_commands_and_files_in_the_docs_are_understood(tmp_path):
 
 
 def test_every_result_is_stored():
-    assert {path.name for path in (ROOT / "docs/stored").iterdir()} == {*catalogue(), "replicas"}
+    assert {path.name for path in (ROOT / "docs/stored").iterdir()} == {*catalogue(), "replicas", "paper"}
 
 
 def test_the_pins_satisfy_pyproject():
