@@ -136,28 +136,34 @@ def measure(run: Run[Settings]) -> Measurements:
 
 
 def judge(run: Run[Settings], measured: Measurements) -> None:
-    settings = run.settings
+    settings, jobs = run.settings, run.settings.jobs
     claim = functools.partial(run.claim, source="chosen here, as solving the task")
-    for job, spec in settings.jobs.items():
-        direct, goal, tables = measured.scores[job, DIRECT], spec["goal"], spec["tables"]
-        statement = f"{job}: median error of ANNA trained directly, with {tables} tables of {spec['hashes']} hashes"
-        claim(statement, median(direct.errors), "<=", goal, "extension")
-        if FROM_SOFTMAX in spec["methods"]:
-            switched = measured.scores[job, FROM_SOFTMAX].errors
-            statement = f"{job}: median error of a softmax model switched to {tables} tables, at its best hashes"
-            claim(statement, median(switched), ">", goal, "control")
-            statement = f"{job}: median of that error minus the directly trained model's, for the same seed"
-            claim(statement, median(switched - direct.errors), ">", 0, "extension", source="equal errors")
-        if spec["hops"] and settings.longer:
-            lengths = f"at length {settings.longer[-1]}, after training at {spec['length']}"
-            statement = f"{job}: median error of ANNA trained directly, with no window layer, {lengths}"
-            claim(statement, median(direct.longer_errors[:, -1]), ">", goal, "control")
-    task = tasks.KHop(**settings.window_task)
-    for kind, errors in measured.window_errors.items():
-        lengths = f"at length {settings.window_lengths[-1]:,}, after training at {task.length}"
-        claim(
-            f"{task.max_hops} hops: median error of {kind}, {lengths}", median(errors[:, -1]), "<=", 0.05, "extension"
+    direct = {job: measured.scores[job, DIRECT] for job in jobs}
+    switched = {job: scores.errors for (job, method), scores in measured.scores.items() if method == FROM_SOFTMAX}
+    if switched:
+        gain = np.min([errors - direct[job].errors for job, errors in switched.items()], 0)
+        statement = (
+            "Median error of a switched softmax model minus that of direct training, on the task where it is least"
         )
+        claim(statement, median(gain), ">", 0, "extension", source="equal errors")
+        multiple = np.min([errors / jobs[job]["goal"] for job, errors in switched.items()], 0)
+        statement = "Median error of a switched softmax model as a multiple of the goal, on the task where it is least"
+        claim(statement, median(multiple), ">", 1, "control")
+    for job, spec in jobs.items():
+        statement = (
+            f"{job}: median error of ANNA trained directly, with {spec['tables']} tables of {spec['hashes']} hashes"
+        )
+        claim(statement, median(direct[job].errors), "<=", spec["goal"], "extension")
+
+    task = tasks.KHop(**settings.window_task)
+    lengths = f"at length {settings.window_lengths[-1]:,}, after training at {task.length}"
+    worse = np.max([errors[:, -1] for errors in measured.window_errors.values()], 0)
+    statement = f"{task.max_hops} hops: median error of the worse model with window layers, {lengths}"
+    claim(statement, median(worse), "<=", 0.05, "extension")
+    longer = [direct[job].longer_errors[:, -1] for job, spec in jobs.items() if spec["hops"] and settings.longer]
+    if longer:
+        statement = f"Median error with no window layer at length {settings.longer[-1]}, on the task where it is least"
+        claim(statement, median(np.min(longer, 0)), ">", 0.05, "control")
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
