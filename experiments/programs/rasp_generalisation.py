@@ -21,9 +21,9 @@ PUBLISHED = {
 GENERALISE = ("majority", "sort", "unique copy")
 THRESHOLD = 0.9
 SOURCE = "chosen here, between the authors' lowest success (0.96) and their highest failure (0.67)"
-SHORT_STRINGS = (
-    "these models generalise to twice their training length, and only in part to three times. They train on a fifth "
-    "of the paper's length, and whether that is the cause has not been tested"
+UNIQUE_COPY_FAILS = (
+    "these models generalise to twice their training length, and only in part to three times. The cause is unknown: "
+    "in trials on two seeds, neither the paper's length, nor its budget, nor both reached its mean"
 )
 SEEDS = 6
 NO_LAYERS = "majority without layers"
@@ -102,7 +102,7 @@ def judge(run: Run[Settings], rows: dict[str, Row]) -> None:
         )
         # A model that does not fit its training lengths says nothing about longer ones.
         judged = run.judged and trained.value >= THRESHOLD
-        known = SHORT_STRINGS if problem == "unique copy" and longest < 50 else None
+        known = UNIQUE_COPY_FAILS if problem == "unique copy" and longest < 50 else None
         claim(statement, longer, ">=" if problem in GENERALISE else "<", origin=origin, judged=judged, known=known)
     if NO_LAYERS in rows:
         statement = "Majority without layers: median accuracy at the longest lengths"
