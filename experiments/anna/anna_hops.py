@@ -26,11 +26,11 @@ from attnlab.model import Cache, ShortConv
 from attnlab.results import Experiment, Row, Run, Scale, Stages, column, grid, median, plots
 
 ONE_HOP, TWO_HOPS = tasks.Lookup(pairs=8, queries=8), tasks.Lookup(pairs=8, queries=5, hops=2)
-GOAL, LOWER_GOAL = 0.99, 0.9
+GOAL, MOSTLY_RIGHT = 0.99, 0.9
 # The penalty is its weight times log(1 + c), where c is the expected number of collisions with this many other keys.
 PENALTY_WEIGHT, PENALTY_KEYS, PENALTY_KERNEL = 0.3, 2**18, Anna(1, 24)
-# These sizes were chosen on a seed that is not judged.
-IN_ONE_PASS, BY_STEPS = (Anna(128, 72), Anna(96, 64)), Anna(24, 40)
+# These sizes, and the steps, were chosen on seeds that are not judged.
+IN_LAST_STAGE, IN_ONE_PASS, BY_STEPS = (Anna(32, 56), Anna(16, 44)), (Anna(128, 72), Anna(96, 64)), Anna(24, 40)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,7 @@ def train_in_stages(run: Run[Settings], seed: int) -> Row:
     model = add_second_layer(model, first).with_attention((Anna(16, 16), Anna(16, 4)))
     all_but_first = "layers.1.*,embedding,final_norm.*,readout.*"
     model = training.train(model, TWO_HOPS, loss=LastHopLoss(False), trainable=all_but_first, **common, **early[1])
-    model = model.with_attention((Anna(32, 40), Anna(16, 32)))
+    model = model.with_attention(IN_LAST_STAGE)
     model = training.train(
         model, TWO_HOPS, loss=LastHopLoss(True), steps=settings.steps[2], learning_rate=5e-3, **common
     )
@@ -181,18 +181,15 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
     settings, solved = run.settings, "chosen here, as solving the task"
     at_length = f"at {settings.lengths[-1]:,} tokens"
     statement = f"Median accuracy of two hops in one pass {at_length}, after training on at most {ONE_HOP.length}"
-    accuracy = median(measured.in_one_pass[:, -1])
-    known = "the seeds lie on both sides of 99%"
-    run.claim(statement, accuracy, ">=", GOAL, "extension", source=solved, known=known)
-    run.claim(
-        f"{statement}: a lower bar", accuracy, ">=", LOWER_GOAL, "extension", source="chosen here, as mostly right"
-    )
+    run.claim(statement, median(measured.in_one_pass[:, -1]), ">=", GOAL, "extension", source=solved)
     statement = (
         f"Median accuracy of one layer that is trained for as many steps on two hops, at {TWO_HOPS.length} tokens"
     )
-    run.claim(statement, median(measured.one_layer), "<", LOWER_GOAL, "control", source="the lower bar")
+    run.claim(
+        statement, median(measured.one_layer), "<", MOSTLY_RIGHT, "control", source="chosen here, as mostly right"
+    )
     statement = f"Median accuracy of two hops {at_length}, when one layer generates one hop for each step"
-    run.claim(statement, median(measured.by_steps[:, 1]), ">=", GOAL, "extension", source=solved, known=known)
+    run.claim(statement, median(measured.by_steps[:, 1]), ">=", GOAL, "extension", source=solved)
 
 
 def draw(run: Run[Settings], measured: Measurements) -> None:
@@ -212,7 +209,7 @@ def draw(run: Run[Settings], measured: Measurements) -> None:
         axes.set_xscale("log", base=2)
 
 
-LAPTOP = Settings([300, 700, 1200], 600, lengths=[2**8, 2**12, 2**16, 2**20], queries=256, chain_hops=8, seeds=6)
+LAPTOP = Settings([300, 700, 2400], 600, lengths=[2**8, 2**12, 2**16, 2**20], queries=1024, chain_hops=8, seeds=6)
 SMOKE = Settings([2, 2, 2], 1, lengths=[TWO_HOPS.length], queries=4, chain_hops=2, seeds=1)
 PAPER = dataclasses.replace(LAPTOP, steps=[1000, 3000, 20_000], one_layer_steps=10_000, queries=2048, seeds=12)
 

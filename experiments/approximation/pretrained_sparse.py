@@ -23,7 +23,7 @@ from attnlab.results import Experiment, Row, Run, Scale, Stages, column, grid, m
 
 DENSE, HASHED, NO_CORRECTION, NO_CENTRE = "dense", "HashedSoftmax", "without the correction", "without centring"
 WINDOW, TOP_K, ANNA = "sinks and a window alone", "exact top-k", "Anna"
-REPEATED = (HASHED, NO_CORRECTION, NO_CENTRE, WINDOW)
+REPEATED = (HASHED, NO_CORRECTION, NO_CENTRE, WINDOW, TOP_K)
 MAX_SHARE, MAX_RATIO, MIN_KEPT = 0.15, 1.05, 0.9
 GOAL = "this project's goal: perplexity within 5% of dense attention's, at 15% of the keys"
 NO_GAIN = "1 would be no difference"
@@ -139,11 +139,15 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
         ratios = perplexity[method] / perplexity[HASHED]
         run.claim(statement, median(ratios), ">", 1, "control", judged=judged, source=NO_GAIN)
 
-    kept = recalls(settings, rows, HASHED)[recalls(settings, rows, DENSE)]
+    kept, by_top_k, by_window = (
+        recalls(settings, rows, method)[recalls(settings, rows, DENSE)] for method in (HASHED, TOP_K, WINDOW)
+    )
     statement = f"Of the {len(kept)} planted facts that dense attention recalls, the share that HashedSoftmax recalls"
     options: dict[str, Any] = {"judged": judged and kept.size > 0, "source": "chosen here to mean nearly all"}
-    unhashed = recalls(settings, rows, WINDOW).sum()
-    known = f"a far key is scored only if the hashes find it: with {WINDOW}, {unhashed} facts are recalled"
+    known = (
+        f"a far key is scored only if the hashes find it: {TOP_K} recalls {by_top_k.sum()} of these facts with "
+        f"{np.median(shares[TOP_K]):.0%} of the keys, and {WINDOW} recall {by_window.sum()}"
+    )
     run.claim(statement, share(kept) if kept.size else None, ">=", MIN_KEPT, "extension", **options, known=known)
     # One passage of each method includes the compilation, which widens the interval and leaves the median alone.
     ratios = repeated(settings, rows, HASHED, "seconds") / repeated(settings, rows, DENSE, "seconds")
@@ -202,7 +206,7 @@ LAPTOP = Settings(
         NO_CORRECTION: [120],
         NO_CENTRE: [120, 400],
         WINDOW: [156, 88, 256],
-        TOP_K: [5, 15],
+        TOP_K: [15, 5],
         ANNA: [4, 7],
     },
 )
@@ -221,6 +225,6 @@ EXPERIMENT = Experiment(
     "Each ablation keeps the 120 tables. Without centring, 400 tables reach about the same share and perplexity on the "
     "first passage, so centring saves tables more than keys. "
     "The interval of the recall treats the facts of one passage as independent.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("8 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

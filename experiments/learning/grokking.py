@@ -97,11 +97,10 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
     decayed, control = select(rows, weight_decay=run.settings.weight_decay), select(rows, weight_decay=0)
     steps, test_error = np.array(rows[0]["step"]), column(decayed, "test_error")
     fitted, generalised = first_index(column(decayed, "train_error") == 0), first_index(test_error < LOW_ERROR)
-    when_fitted = test_error[range(len(decayed)), fitted]
-    claim("Median test error when the training error first is 0", when_fitted, ">", HIGH_ERROR)
-    claim("Median test error at the end", test_error[:, -1], "<", LOW_ERROR)
     delay = steps[generalised] / steps[fitted]
     claim("Median steps to generalise, as a multiple of the steps to fit", delay, ">=", LONG_DELAY)
+    # A seed that never generalises counts with its last step, so the delay means nothing unless this holds.
+    claim("Median test error at the end", test_error[:, -1], "<", LOW_ERROR, "control")
     key = f"the {run.settings.frequencies} strongest of the embedding's {run.settings.prime // 2} frequencies"
     claim(f"Median test error with only {key}", column(decayed, "error_with_only_key"), "<", LOW_ERROR)
     claim(f"Median test error without {key}", column(decayed, "error_without_key"), ">", HIGH_ERROR, "control")

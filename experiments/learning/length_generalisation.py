@@ -93,7 +93,7 @@ def judge(run: Run[Settings], accuracy: Measurements) -> None:
     for task in settings.lengths:
         best = np.max([accuracy[task, positions] for positions in settings.positions], 0)
         quantity = f"{task.capitalize()}: median whole-sequence accuracy of each seed's best position encoding"
-        claim(f"{quantity}, at the training length", median(best[0]), ">=", SOLVED, "extension")
+        claim(f"{quantity}, at the training length", median(best[0]), ">=", SOLVED, "control")
         # The lengths between the first longer one and the longest are only drawn.
         for index in sorted({1, len(best) - 1}) if len(best) > 1 else ():
             statement = f"{quantity}, at {settings.factors[index]} times the training length"

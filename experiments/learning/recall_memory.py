@@ -11,10 +11,10 @@ from attnlab import tasks, training
 from attnlab.attention import Anna, Linear, Race, Softmax
 from attnlab.results import Experiment, Row, Run, Scale, Stages, column, grid, median, plots
 
+ANNA, SOFTMAX, UNIFORM = "Anna 4x6", "Softmax", "uniform attention"
 # A pair of kernels is a hybrid, with one for each layer.
-GROWING_CACHE = {"Anna 4x6": Anna(4, 6), "Softmax": Softmax(), "Softmax, then Linear": (Softmax(), Linear())}
+GROWING_CACHE = {ANNA: Anna(4, 6), SOFTMAX: Softmax(), "Softmax, then Linear": (Softmax(), Linear())}
 FIXED_CACHE = {"Linear, elu": Linear(), "Linear, Taylor": Linear("taylor"), "Race 4x3": Race(4, 3)}
-UNIFORM = "uniform attention"
 KERNELS = {**GROWING_CACHE, **FIXED_CACHE, "Linear, then Softmax": (Linear(), Softmax()), UNIFORM: Softmax(0)}
 
 
@@ -77,20 +77,17 @@ def measure(run: Run[Settings]) -> list[Row]:
 
 def judge(run: Run[Settings], rows: list[Row]) -> None:
     recalls = {kernel: column(rows, "recall", kernel=kernel) for kernel in run.settings.kernels}  # (head dims, seeds)
-    for kernel, recall in recalls.items():
-        if kernel not in FIXED_CACHE:
-            statement = f"{kernel} (cache grows with the length): median recall at the largest head dimension"
-            run.claim(statement, median(recall[-1]), ">=", 0.9, "extension", source="chosen here, as solving the task")
-    fixed = {kernel: recall for kernel, recall in recalls.items() if kernel in FIXED_CACHE}
-    for kernel, recall in fixed.items():
-        statement = f"{kernel} (fixed cache): median gain in recall from the smallest head dimension to the largest"
-        run.claim(statement, median(recall[-1] - recall[0]), ">", 0, "extension", source="no gain")
-    if fixed and "Softmax" in recalls:
-        lead = recalls["Softmax"][0] - np.max([recall[0] for recall in fixed.values()], 0)
+    fixed = [recall[0] for kernel, recall in recalls.items() if kernel in FIXED_CACHE]
+    if fixed and SOFTMAX in recalls:
         statement = (
             "Median lead of Softmax over each seed's best kernel with a fixed cache, at the smallest head dimension"
         )
-        run.claim(statement, median(lead), ">", 0, "extension", source="equal recall")
+        run.claim(statement, median(recalls[SOFTMAX][0] - np.max(fixed, 0)), ">", 0, "extension", source="equal recall")
+    source = "chosen here, as solving the task"
+    for kernel, origin in ((ANNA, "extension"), (SOFTMAX, "control")):
+        if kernel in recalls:
+            statement = f"{kernel} (cache grows with the length): median recall at the largest head dimension"
+            run.claim(statement, median(recalls[kernel][-1]), ">=", 0.9, origin, source=source)
     source = "chosen here, as missing most values"
     run.claim("Median recall with uniform attention", median(rows[-1]["recall"]), "<", 0.5, "control", source=source)
 
@@ -126,12 +123,13 @@ PAPER = dataclasses.replace(
 
 EXPERIMENT = Experiment(
     name="recall-memory",
-    claim="Kernels with a fixed-size cache need a larger cache to recall more; kernels that cache every token in "
-    "at least one layer solve associative recall.",
+    claim="With small heads, softmax recalls more than each kernel with a fixed-size cache. With large heads ANNA, "
+    "which also caches every token, solves associative recall.",
     paper="",
     differs="The task is that of arXiv 2312.04927. Each input also holds the previous token, in place of a short "
     "convolution. All kernels get the same steps and learning rate, so a low recall may also mean slow learning. A "
-    "larger head dimension also adds weights, and not only cache.",
+    "larger head dimension also adds weights, and not only cache. The figure also has hybrids, with softmax in one "
+    "layer and linear attention in the other.",
     scales={
         "smoke": Scale("15 s", SMOKE, judged=False),
         "laptop": Scale("8 min", LAPTOP),

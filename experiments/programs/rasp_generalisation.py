@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from attnlab import rasp, tasks, training
+from attnlab.attention import Softmax
 from attnlab.rasp import aggregate, indices, select, tokens, where
 from attnlab.rasp.library import up_to_here
 from attnlab.results import Experiment, Row, Run, Scale, Stages, column, grid, median, plots
@@ -21,11 +22,8 @@ PUBLISHED = {
 GENERALISE = ("majority", "sort", "unique copy")
 THRESHOLD = 0.9
 SOURCE = "chosen here, between the authors' lowest success (0.96) and their highest failure (0.67)"
-UNIQUE_COPY_FAILS = (
-    "these models generalise to twice their training length, and only in part to three times. The cause is unknown: "
-    "in trials on two seeds, neither the paper's length, nor its budget, nor both reached its mean"
-)
-SEEDS = 6
+# The factor on a trained model's scores that tests whether its attention is too soft. It was chosen on other seeds.
+SHARPENING = 2
 NO_LAYERS = "majority without layers"
 
 
@@ -34,6 +32,7 @@ class Settings:
     longest: dict[str, int]  # by problem, the longest training string; list the slowest problems first
     models: dict[str, dict[str, Any]]  # by problem, fields of `Config`
     training: dict[str, dict[str, Any]]  # by problem, arguments of `training.train`
+    seeds: dict[str, int]  # by problem, the models to train
     ranges: int  # the number of ranges of test lengths, up to 3; each is as wide as the range of training lengths
     examples: int  # strings in each evaluation
 
@@ -65,9 +64,13 @@ def train_and_score(run: Run[Settings], problem: str, seed: int) -> Row:
     config = settings.models[name] | {"length": task.positions} | ({"layers": 0} if problem == NO_LAYERS else {})
     (model,) = training.train_seeds(task, [seed], config, **settings.training[name])
     scores = [training.evaluate(model, test, settings.examples, run.seed) for test in tests]
+    sharpened = model.with_attention(Softmax(SHARPENING * model.config.qk_dim**-0.5))
     return {
         "longest_test_string": [test.longest for test in tests],
         "accuracy": [score.sequence_accuracy for score in scores],
+        "sharpened_accuracy": [
+            training.evaluate(sharpened, test, settings.examples, run.seed).sequence_accuracy for test in tests
+        ],
         "published_mean": PUBLISHED[name][: len(tests)],
         "token_error": [score.error for score in scores],
         "trivial_token_error": [score.baseline for score in scores],
@@ -83,10 +86,27 @@ def score_program(run: Run[Settings], problem: str) -> Row:
 def measure(run: Run[Settings]) -> dict[str, Row]:
     """Return the accuracies for each problem, which are (ranges, seeds), and that of its compiled program."""
     problems = [*run.settings.longest, *([NO_LAYERS] if run.judged else [])]
-    cells = grid(problem=problems, seed=run.seeds(SEEDS if run.judged else 1))
+    seeds = run.settings.seeds | {NO_LAYERS: run.settings.seeds["majority"]}
+    cells = [{"problem": problem, "seed": seed} for problem in problems for seed in run.seeds(seeds[problem])]
     rows = run.sweep(train_and_score, cells, parallel=len(cells) > 1)
     programs = {row["problem"]: row for row in run.sweep(score_program, grid(problem=run.settings.longest))}
-    return {each: programs.get(each, {}) | {"accuracy": column(rows, "accuracy", problem=each).T} for each in problems}
+    return {
+        each: programs.get(each, {})
+        | {name: column(rows, name, problem=each).T for name in ("accuracy", "sharpened_accuracy")}
+        for each in problems
+    }
+
+
+def too_soft(row: Row) -> str | None:
+    """Return soft attention as the cause of a low accuracy on the longest strings, if sharpening it helps."""
+    before, after = row["accuracy"][-1], row["sharpened_accuracy"][-1]
+    if median(after - before).value <= 0:
+        return None
+    return (
+        f"attention is too soft for three times the training length: with the scores times {SHARPENING} and no "
+        f"further training, {(after > before).sum()} of {len(after)} seeds gain, and the median is "
+        f"{median(after).value:.2f}"
+    )
 
 
 def judge(run: Run[Settings], rows: dict[str, Row]) -> None:
@@ -102,7 +122,7 @@ def judge(run: Run[Settings], rows: dict[str, Row]) -> None:
         )
         # A model that does not fit its training lengths says nothing about longer ones.
         judged = run.judged and trained.value >= THRESHOLD
-        known = UNIQUE_COPY_FAILS if problem == "unique copy" and longest < 50 else None
+        known = too_soft(rows[problem]) if problem == "unique copy" and longest < 50 else None
         claim(statement, longer, ">=" if problem in GENERALISE else "<", origin=origin, judged=judged, known=known)
     if NO_LAYERS in rows:
         statement = "Majority without layers: median accuracy at the longest lengths"
@@ -145,10 +165,13 @@ LAPTOP = Settings(
         **dict.fromkeys(("repeated copy", "parity", "sort"), SHORT),
         "majority": SHORT | {"steps": 1500},
     },
+    seeds=dict.fromkeys(PUBLISHED, 6) | {"unique copy": 12},
     ranges=3,
     examples=1024,
 )
-SMOKE = Settings({"majority": 2}, {"majority": shape(0, 1, 8)}, {"majority": {"steps": 2}}, ranges=1, examples=16)
+SMOKE = Settings(
+    {"majority": 2}, {"majority": shape(0, 1, 8)}, {"majority": {"steps": 2}}, {"majority": 1}, ranges=1, examples=16
+)
 PAPER = Settings(
     longest=dict.fromkeys(LAPTOP.longest, 50),
     models={
@@ -162,6 +185,7 @@ PAPER = Settings(
         problem: AUTHORS | ({"learning_rate": 1e-4} if problem in ("sort", "parity") else {})
         for problem in LAPTOP.longest
     },
+    seeds=LAPTOP.seeds,
     ranges=3,
     examples=2000,
 )
@@ -173,12 +197,14 @@ EXPERIMENT = Experiment(
     paper="Huang et al., A formal framework for understanding length generalization in transformers (2410.02140)",
     differs="At laptop scale only majority has the paper's lengths. The others train on up to 10 letters, not 50. "
     "Unique copy has the authors' rate and about their steps, at half their batch, and the rest have smaller models "
-    "and a tenth of the steps. The paper tunes each problem, and keeps only the runs that fit the training lengths; "
+    "and a tenth of the steps. The authors' model is a GPT-2, which ties its read-out to its embedding and starts from "
+    "smaller weights. Unique copy has 12 seeds, since the first 6 left the interval too wide. "
+    "The paper tunes each problem, and keeps only the runs that fit the training lengths; "
     "here every seed counts, and a problem is judged if the median seed fits. At the training lengths, test strings "
     "may repeat training strings.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("10 min", LAPTOP),
+        "laptop": Scale("11 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

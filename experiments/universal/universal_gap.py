@@ -68,7 +68,7 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
     run.claim(statement, gain, ">", 0, "extension", source="no gain; this claim was added after the run")
     encoded = column(rows, "encoded", shape=settings.one_head, model=FULLY_TRAINED)
     statement = "Accuracy of both machines with one head when the best fully trained target is encoded in them"
-    claim(statement, encoded.max(), ">=", MIN_ACCURACY, "extension")
+    claim(statement, encoded.max(), ">=", MIN_ACCURACY, "control")
 
 
 def draw(run: Run[Settings], rows: list[Row]) -> None:
