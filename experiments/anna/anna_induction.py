@@ -17,6 +17,8 @@ from attnlab.experiments.anna.helpers.cross_polytope import CrossPolytope
 from attnlab.results import Experiment, Row, Run, Scale, Stages, column, grid, median, plots, select
 
 PAPER_ERROR, PAPER_STEPS = 0.1, 400_000
+# A sized model is also scored with this many times the most tables, to show how much of its error is sampling noise.
+MORE_TABLES = 4
 SIGNS, POLYTOPES = "signs", "cross-polytopes"
 
 
@@ -62,6 +64,8 @@ def train_and_score(run: Run[Settings], scale: float, steps: int, seed: int, com
     )
     row = score_kernel(sized.model, task, settings.examples, seed)
     row["sizes"] = ", ".join(f"{kernel.tables} x {kernel.hashes}" for kernel in sized.kernels.values())
+    larger = [Anna(MORE_TABLES * settings.tables[-1], kernel.hashes) for kernel in sized.kernels.values()]
+    row["error_with_more_tables"] = training.evaluate(model.with_attention(larger), task, settings.examples, seed).error
     row["softmax_error"] = training.evaluate(model, task, settings.examples, seed).error
     return row | (compare_hashes(run, model, task, seed) if compare else {})
 
@@ -84,6 +88,17 @@ def error_ratio(row: Row) -> float:
     return float(np.nanmean(ratios)) if np.isfinite(ratios).any() else np.nan
 
 
+def too_few_tables(settings: Settings, rows: list[Row]) -> str | None:
+    """Return the number of tables as the cause of a high error, if more of them meet the paper's."""
+    error, tables = np.median(column(rows, "error_with_more_tables")), settings.tables[-1]
+    if error > PAPER_ERROR:
+        return None
+    return (
+        f"{tables} tables estimate these models' attention too roughly: with {MORE_TABLES * tables} tables of the same "
+        f"hashes, the median error is {error:.3f}. The paper's wider model and longer training were not tried"
+    )
+
+
 def judge(run: Run[Settings], measured: tuple[list[Row], list[Row]]) -> None:
     steps = run.settings.steps[-1]
     rows, sharpest = select(measured[1], steps=steps), max(measured[0], key=lambda row: row["scale"])
@@ -91,11 +106,7 @@ def judge(run: Run[Settings], measured: tuple[list[Row], list[Row]]) -> None:
     statement = f"Median error under ANNA after {steps:,} steps, with each layer's best tables and hashes"
     origin = "paper" if steps >= PAPER_STEPS else "extension"
     judged = run.judged and np.median(column(rows, "softmax_error")) <= PAPER_ERROR
-    known = (
-        None
-        if origin == "paper"
-        else "it is still falling with the steps, as the figure shows, and the paper takes far more"
-    )
+    known = None if origin == "paper" else too_few_tables(run.settings, rows)
     claim(statement, median(column(rows, "error")), "<=", PAPER_ERROR, origin, judged=bool(judged), known=known)
     statement = "Median error under ANNA with one table of one hash"
     claim(statement, median(column(rows, "error_with_one_table")), ">", PAPER_ERROR, "control")
@@ -116,7 +127,12 @@ def judge(run: Run[Settings], measured: tuple[list[Row], list[Row]]) -> None:
 def draw(run: Run[Settings], measured: tuple[list[Row], list[Row]]) -> None:
     (tuning, rows), settings = measured, run.settings
     by_scale, by_steps, by_keys = panels = run.figure(3, 1.1)
-    for name, label in (("error", "ANNA, sized for each layer"), ("softmax_error", "softmax")):
+    labels = {
+        "error": "ANNA, sized for each layer",
+        "softmax_error": "softmax",
+        "error_with_more_tables": f"ANNA with {MORE_TABLES * settings.tables[-1]} tables",
+    }
+    for name, label in labels.items():
         by_scale.plot(settings.scales, column(tuning, name), label=label)
         plots.median_and_range(by_steps, settings.steps, [column(rows, name, steps=n) for n in settings.steps], label)
     by_scale.plot(settings.scales, column(tuning, "keys_attended"), "--", label="share of the keys attended")
