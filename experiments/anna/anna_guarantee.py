@@ -168,6 +168,6 @@ EXPERIMENT = Experiment(
     paper="Fast attention mechanisms: a tale of parallelism (2509.09001)",
     differs="The paper allows any family of locality-sensitive hashes. Here a hash is the sign of a random "
     "projection, distances are angles, and the sizes come from a union bound with explicit constants.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

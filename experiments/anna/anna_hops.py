@@ -222,7 +222,7 @@ EXPERIMENT = Experiment(
     "Training is in three stages, of which the first has the labels of one hop.",
     scales={
         "smoke": Scale("1 min", SMOKE, judged=False),
-        "laptop": Scale("20 min", LAPTOP),
+        "laptop": Scale("17 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

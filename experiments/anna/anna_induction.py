@@ -178,7 +178,7 @@ EXPERIMENT = Experiment(
     "claims are extensions. The error under ANNA is judged only if the error under softmax meets the bound.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("17 min", LAPTOP),
+        "laptop": Scale("14 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

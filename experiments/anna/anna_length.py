@@ -203,7 +203,7 @@ EXPERIMENT = Experiment(
     "Cosine softmax is as accurate once its scale is raised, but its time is quadratic.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("30 min", LAPTOP),
+        "laptop": Scale("32 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

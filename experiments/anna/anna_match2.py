@@ -129,7 +129,7 @@ EXPERIMENT = Experiment(
     differs="At laptop scale the model trains for 6,000 steps; the paper uses 20,000.",
     scales={
         "smoke": Scale("15 s", SMOKE, judged=False),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("3 min", LAPTOP),
         "paper": Scale("9 min", PAPER),
     },
     run=Stages(measure, judge, draw),

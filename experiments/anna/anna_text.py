@@ -156,7 +156,7 @@ EXPERIMENT = Experiment(
     "hardly helps them to predict the text. All share one recipe and one learning rate, which was not tuned.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("20 min", LAPTOP),
+        "laptop": Scale("15 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

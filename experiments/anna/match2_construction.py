@@ -75,6 +75,6 @@ EXPERIMENT = Experiment(
     claim="One layer with one exact-match or ANNA head solves Match2 without error, on up to a million tokens.",
     paper="Fast attention mechanisms: a tale of parallelism (2509.09001)",
     differs="Matching pairs are planted in the strings, because in a long uniform string every token has a partner.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("30 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

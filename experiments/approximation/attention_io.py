@@ -146,6 +146,6 @@ EXPERIMENT = Experiment(
     differs="The transfers are counted on a simulated machine, and nothing is timed. The algorithms are derived here "
     "from the abstracts. The polynomial is Taylor's at a fixed degree, so its error does not fall as n grows. Of the "
     "lower bounds, only 4 n d is used, and fast memories below d^2 are not tested.",
-    scales={"smoke": Scale("4 s", SMOKE), "laptop": Scale("40 s", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("4 s", SMOKE), "laptop": Scale("20 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -128,7 +128,7 @@ EXPERIMENT = Experiment(
     "is this project's choice. The paper's hardness result is about all algorithms, and cannot be measured.",
     scales={
         "smoke": Scale("5 s", SMOKE, judged=False),
-        "laptop": Scale("1 min", LAPTOP),
+        "laptop": Scale("40 s", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

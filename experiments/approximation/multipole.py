@@ -164,6 +164,6 @@ EXPERIMENT = Experiment(
     differs="The paper scores the answers of large reasoning models on long inputs. Here the measure is the error of "
     "single heads of a GPT-2 on 1,024 tokens, so every claim is an extension. Clusters are formed once, in small "
     "blocks, and have one level. Centroids count as keys, whereas hashing and top-k's search over all keys are free.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

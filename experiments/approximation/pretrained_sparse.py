@@ -139,14 +139,16 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
         ratios = perplexity[method] / perplexity[HASHED]
         run.claim(statement, median(ratios), ">", 1, "control", judged=judged, source=NO_GAIN)
 
-    kept, by_top_k, by_window = (
-        recalls(settings, rows, method)[recalls(settings, rows, DENSE)] for method in (HASHED, TOP_K, WINDOW)
+    kept, uncorrected, by_top_k, by_window = (
+        recalls(settings, rows, method)[recalls(settings, rows, DENSE)]
+        for method in (HASHED, NO_CORRECTION, TOP_K, WINDOW)
     )
     statement = f"Of the {len(kept)} planted facts that dense attention recalls, the share that HashedSoftmax recalls"
     options: dict[str, Any] = {"judged": judged and kept.size > 0, "source": "chosen here to mean nearly all"}
     known = (
-        f"a far key is scored only if the hashes find it: {TOP_K} recalls {by_top_k.sum()} of these facts with "
-        f"{np.median(shares[TOP_K]):.0%} of the keys, and {WINDOW} recall {by_window.sum()}"
+        f"hashing loses them, and not sparsity: {TOP_K} recalls {by_top_k.sum()} of these facts with "
+        f"{np.median(shares[TOP_K]):.0%} of the keys. The same hashes recall {uncorrected.sum()} {NO_CORRECTION}, "
+        f"and {WINDOW} recall {by_window.sum()}"
     )
     run.claim(statement, share(kept) if kept.size else None, ">=", MIN_KEPT, "extension", **options, known=known)
     # One passage of each method includes the compilation, which widens the interval and leaves the median alone.
@@ -225,6 +227,6 @@ EXPERIMENT = Experiment(
     "Each ablation keeps the 120 tables. Without centring, 400 tables reach about the same share and perplexity on the "
     "first passage, so centring saves tables more than keys. "
     "The interval of the recall treats the facts of one passage as independent.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("6 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -107,7 +107,7 @@ EXPERIMENT = Experiment(
     "sharpness is fixed, whereas the paper trains it.",
     scales={
         "smoke": Scale("5 s", SMOKE, judged=False),
-        "laptop": Scale("2 min", LAPTOP),
+        "laptop": Scale("1 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -268,7 +268,7 @@ EXPERIMENT = Experiment(
     "attended to without a causal mask. The text is Python's reference manual, unless the setting 'text' names a file.",
     scales={
         "smoke": Scale("5 s", SMOKE, judged=False),
-        "laptop": Scale("2 min", LAPTOP),
+        "laptop": Scale("50 s", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -176,7 +176,7 @@ EXPERIMENT = Experiment(
     "specialists are trained briefly and are far from perfect, and positions with no answer count.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("2 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

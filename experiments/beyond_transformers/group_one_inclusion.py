@@ -130,7 +130,7 @@ EXPERIMENT = Experiment(
     "chance that a point is in it and gets a wrong answer. The agnostic bounds are not tested.",
     scales={
         "smoke": Scale("3 s", SMOKE, judged=False),
-        "laptop": Scale("1 min", LAPTOP),
+        "laptop": Scale("40 s", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -101,6 +101,6 @@ EXPERIMENT = Experiment(
     "are this project's, and all claims are extensions. The linear price is against a single-group learner that sees "
     "the labels outside its group too. No class with a linear price was found against one that does not. The walks "
     "stop at 6 groups, because 7 need 229,376 concepts. All bounds are computed in rational arithmetic.",
-    scales={"smoke": Scale("3 s", SMOKE), "laptop": Scale("15 s", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("3 s", SMOKE), "laptop": Scale("10 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -19,7 +19,7 @@ ONE, EIGHT = "Two layers, target of 1 direction", "Two layers, target of 8 direc
 SUMS = "Transformer, sums modulo 7"
 DIRECTIONS, MODULUS = {ONE: 1, EIGHT: 8}, 7
 RANK_TWO = "the paper's theorem: a matrix of rank two has a stable rank of at most 2"
-KNOWN = {EIGHT: "the network learns a target of 8 directions, which a matrix of rank two cannot represent"}
+FIRST_MATRIX = "layers.0.mlp_in.kernel"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,13 @@ def two_layer_network(task: AbsoluteValues, hidden: int, seed: int) -> Transform
 
 
 def stable_rank(model: Transformer) -> float:
-    matrix = np.asarray(model.weights()["layers.0.mlp_in.kernel"], float)
+    matrix = np.asarray(model.weights()[FIRST_MATRIX], float)
     return float((np.linalg.norm(matrix) / np.linalg.norm(matrix, 2)) ** 2)
+
+
+def cut_to_rank_two(model: Transformer) -> Transformer:
+    left, singular_values, right = np.linalg.svd(np.asarray(model.weights()[FIRST_MATRIX]), full_matrices=False)
+    return model.with_weights({FIRST_MATRIX: left[:, :2] * singular_values[:2] @ right[:2]})
 
 
 def train_and_measure(run: Run[Settings], problem: str, decay: float) -> Row:
@@ -92,6 +97,7 @@ def train_and_measure(run: Run[Settings], problem: str, decay: float) -> Row:
         "initial_rank": [stable_rank(model) for model in models],
         "stable_rank": [stable_rank(model) for model in trained],
         "error": [training.evaluate(model, task).error for model in trained],
+        "error_at_rank_two": [training.evaluate(cut_to_rank_two(model), task).error for model in trained],
     }
 
 
@@ -110,9 +116,15 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
         statement = f"Median {label} with weight decay {decay:g}, as a share of that without, on the worse target"
         shares = (values(name, decay) / values(name, 0)).max(0)
         run.claim(statement, median(shares), "<", 1, "paper", source="no effect of weight decay")
+    whole, cut = (np.median(values(name, decay), 1) for name in ("error", "error_at_rank_two"))
+    known = (
+        f"a target of 8 directions needs a higher rank: cutting the matrix to rank two takes the median error from "
+        f"{whole[1]:.2f} to {cut[1]:.2f}, and for 1 direction from {whole[0]:.2f} to {cut[0]:.2f}"
+    )
     for problem, ranks in zip(DIRECTIONS, values("stable_rank", decay), strict=True):
         statement = f"{problem}: median stable rank with weight decay {decay:g}"
-        run.claim(statement, median(ranks), "<=", 2, "extension", source=RANK_TWO, known=KNOWN.get(problem))
+        reason = known if problem == EIGHT else None
+        run.claim(statement, median(ranks), "<=", 2, "extension", source=RANK_TWO, known=reason)
     plain = values("stable_rank", 0)
     statement = "Median stable rank without weight decay, on the target where it is lower"
     run.claim(statement, median(plain.min(0)), ">", 2, "control", source=RANK_TWO)
@@ -183,7 +195,7 @@ EXPERIMENT = Experiment(
     "it. The one-layer transformer, which is trained and scored on all sums, is an addition.",
     scales={
         "smoke": Scale("15 s", SMOKE, judged=False),
-        "laptop": Scale("2 min", LAPTOP),
+        "laptop": Scale("50 s", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -128,7 +128,7 @@ EXPERIMENT = Experiment(
     "their intersections and the current letter. Several examples come from each string.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("2 min", LAPTOP),
+        "laptop": Scale("1 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

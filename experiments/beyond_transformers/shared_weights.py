@@ -165,7 +165,7 @@ EXPERIMENT = Experiment(
     "addition; its student starts from equal weights, and its teacher's scores have a deviation of 1.",
     scales={
         "smoke": Scale("3 s", SMOKE, judged=False),
-        "laptop": Scale("1 min", LAPTOP),
+        "laptop": Scale("30 s", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -194,8 +194,8 @@ PAPER = dataclasses.replace(
 
 EXPERIMENT = Experiment(
     name="synthetic-control",
-    claim="Under heavy noise, and on the states of Proposition 99, a state-space model predicts a treated unit better "
-    "than ordinary and robust synthetic control, and shuffling time raises its error.",
+    claim="On trends under heavy noise, and on the states of Proposition 99, a state-space model predicts a treated "
+    "unit better than ordinary and robust synthetic control. On a weak trend, shuffling time raises its error.",
     paper="Rho et al., Time-aware synthetic control (2601.03099)",
     differs="The panels, the 1,000 steps of EM and the baselines' intercepts follow the authors' code: 50 units, 100 "
     "periods and rank 5, where a strong trend means small shocks. That code passes each standard deviation through "
@@ -207,7 +207,7 @@ EXPERIMENT = Experiment(
     "the treated unit's history, the donors' mean takes its place.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("6 min", LAPTOP),
+        "laptop": Scale("5 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

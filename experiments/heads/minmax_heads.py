@@ -186,6 +186,6 @@ EXPERIMENT = Experiment(
     "models, as the fewest bits of fixed point, half of them after the point, to which all weights and activations can "
     "be rounded. The tested lists are 1,024 uniform ones and all (x, y, ..., y), which are a complete test without "
     "rounding. The range is the number of values that an item can take. The paper trains no models.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("10 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("9 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -127,6 +127,6 @@ EXPERIMENT = Experiment(
     paper="Attention-based representations for multi-task computation (2608.04243)",
     differs="The paper works with real numbers. Here numbers are rounded, and a bound on the rounding error gives the "
     "precision that suffices.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("40 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

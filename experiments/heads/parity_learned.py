@@ -10,8 +10,6 @@ from attnlab import Transformer, bounds, tasks, training
 from attnlab.model import Polynomial
 from attnlab.results import Experiment, Row, Run, Scale, Stages, column, grid, heat_map, median
 
-NOT_FOUND = "training misses a solution that exists, as the result parity-heads shows"
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -70,14 +68,19 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
 
     source = "computing parity means being right on all inputs"
     bits, accuracy = max(measured.accuracy.items(), key=lambda item: item[0])
+    found = (accuracy[products >= bits] == 1).any(1)
+    known = (
+        f"training misses a solution that exists: some seed finds one at {found.sum()} of the {len(found)} sizes with "
+        "heads * degree >= n, and `constructions.parity` builds one at each"
+    )
     if (products == bits).any():
         statement = f"Median accuracy on {bits} bits, at each seed's best size with heads * degree = n"
         best = median(accuracy[products == bits].max(0))
-        run.claim(statement, best, "==", 1, "extension", source=source, known=NOT_FOUND)
+        run.claim(statement, best, "==", 1, "extension", source=source, known=known)
     if (products > bits).any():
         statement = f"Median accuracy on {bits} bits, at each seed's worst size with heads * degree > n"
         worst = median(accuracy[products > bits].min(0))
-        run.claim(statement, worst, "==", 1, "extension", source=source, known=NOT_FOUND)
+        run.claim(statement, worst, "==", 1, "extension", source=source, known=known)
     statement = f"Of {measured.untrained.size} models of all sizes, those that are right on all inputs before training"
     run.claim(statement, (measured.untrained == 1).sum(), "==", 0, "control", source=source)
 
@@ -114,7 +117,7 @@ EXPERIMENT = Experiment(
     "figure has every size.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("3 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -194,6 +194,6 @@ EXPERIMENT = Experiment(
     "Here the query is constant, and the margin is bounded directly, for one head. Where the figure lacks a trained "
     "point, training found no positive margin, though one exists. A rational read-out with a pole counts as having no "
     "margin, and the one with 2 * heads * degree = n has poles.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("3 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -111,6 +111,6 @@ EXPERIMENT = Experiment(
     paper="Attention-based representations for multi-task computation (2608.04243)",
     differs="The weights are float64. Each value of heads * degree is tested in two ways: with one head, and with "
     "degree 1.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("20 s", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("30 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

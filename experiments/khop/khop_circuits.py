@@ -159,7 +159,7 @@ EXPERIMENT = Experiment(
     "ablated, but no more than the layer has other heads.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("2 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

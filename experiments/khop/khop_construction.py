@@ -107,6 +107,6 @@ EXPERIMENT = Experiment(
     differs="The paper states floor(log2 k) + 2 layers, which is one fewer unless k is a power of two. Here the "
     "weights are explicit float32 matrices with one head per layer. Positions are binary codes, so the width grows as "
     "the logarithm of the length.",
-    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("10 s", SMOKE), "laptop": Scale("30 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -171,13 +171,13 @@ EXPERIMENT = Experiment(
     claim="A trained transformer solves k hops with log2 k + 2 layers, and one layer does not solve one hop.",
     paper="Sanford, Hsu and Telgarsky, Transformers, parallel computation, and logarithmic depth (2402.09268)",
     differs="There is no dropout; the paper's table has dropout on even in evaluation. At laptop scale the strings "
-    "have 24 tokens, and short strings let a model manage with a layer fewer than the bound. That scale stops at 3 "
+    "have 24 tokens, and the models manage with a layer fewer than the bound, as they do on 100. That scale stops at 3 "
     "layers and 4 hops, which cannot tell logarithmic depth from linear; the paper's scale goes to 16 hops. Over the "
     "paper's 4 letters a hop is short, so one layer gets most 1-hop answers right. Depths 1 and 2 are therefore also "
     "trained on one hop over 16 letters, for half the steps.",
     scales={
         "smoke": Scale("30 s", SMOKE, judged=False),
-        "laptop": Scale("9 min", LAPTOP),
+        "laptop": Scale("6 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

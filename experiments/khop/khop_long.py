@@ -95,6 +95,6 @@ EXPERIMENT = Experiment(
     paper="Fast attention mechanisms: a tale of parallelism (2509.09001)",
     differs="The paper allows any token-wise function, and does not run long inputs. Here the token-wise functions "
     "are ReLU MLPs, attention is causal, and the kernel is exact match, which is ANNA with radius 0.",
-    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("15 s", SMOKE), "laptop": Scale("30 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

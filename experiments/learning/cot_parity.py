@@ -96,7 +96,7 @@ EXPERIMENT = Experiment(
     "the training set contains most of the possible strings, so the accuracy there is mostly on training examples.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("4 min", LAPTOP),
+        "laptop": Scale("2 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

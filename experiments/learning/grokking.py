@@ -155,7 +155,7 @@ EXPERIMENT = Experiment(
     "The learning rate falls to zero over the last fifth of the steps. Frequencies are removed from the embedding.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("9 min", LAPTOP),
+        "laptop": Scale("5 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

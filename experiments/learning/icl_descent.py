@@ -225,7 +225,7 @@ EXPERIMENT = Experiment(
     "of it. Only a single layer is trained.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("2 min", LAPTOP),
+        "laptop": Scale("1 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

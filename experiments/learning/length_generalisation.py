@@ -97,7 +97,7 @@ def judge(run: Run[Settings], accuracy: Measurements) -> None:
         # The lengths between the first longer one and the longest are only drawn.
         for index in sorted({1, len(best) - 1}) if len(best) > 1 else ():
             statement = f"{quantity}, at {settings.factors[index]} times the training length"
-            known = "rotary positions carry one hop somewhat further" if (task, index) == (ONE_HOP, 1) else None
+            known = "rotary positions and random ids carry one hop further" if (task, index) == (ONE_HOP, 1) else None
             claim(statement, median(best[index]), "<", SOLVED, "extension", known=known)
 
 
@@ -145,7 +145,7 @@ EXPERIMENT = Experiment(
     "not causal.",
     scales={
         "smoke": Scale("15 s", SMOKE, judged=False),
-        "laptop": Scale("7 min", LAPTOP),
+        "laptop": Scale("3 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -132,7 +132,7 @@ EXPERIMENT = Experiment(
     "layer and linear attention in the other.",
     scales={
         "smoke": Scale("15 s", SMOKE, judged=False),
-        "laptop": Scale("8 min", LAPTOP),
+        "laptop": Scale("4 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

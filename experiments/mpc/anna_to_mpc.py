@@ -99,6 +99,6 @@ EXPERIMENT = Experiment(
     paper="Fast attention mechanisms: a tale of parallelism (2509.09001)",
     differs="There are two machines for each token, and the protocol uses a radix sort. The causal form is this "
     "project's extension.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

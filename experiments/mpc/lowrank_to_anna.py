@@ -97,6 +97,6 @@ EXPERIMENT = Experiment(
     paper="Fast attention mechanisms: a tale of parallelism (2509.09001)",
     differs="The paper's proof goes through massively parallel computation. Here one ANNA head with a constant key "
     "computes the sum over positions directly, which also works for causal attention.",
-    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("2 min", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("20 s", SMOKE), "laptop": Scale("40 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -108,6 +108,6 @@ EXPERIMENT = Experiment(
     differs="Three automata are tested. Every MLP here has one hidden layer, so a round of attention takes several "
     "layers. The paper proves constant depth for all solvable automata; here only a counter has it. Its remainder is "
     "taken by float32's own rounding, which real arithmetic does not have, so the claim on its depth is an extension.",
-    scales={"smoke": Scale("8 s", SMOKE), "laptop": Scale("40 s", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("8 s", SMOKE), "laptop": Scale("30 s", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -107,12 +107,13 @@ EXPERIMENT = Experiment(
     name="copy-lookup",
     claim="Two rounds of attention copy strings whose length is exponential in the number of heads, by n-gram lookup.",
     paper="Jelassi et al., Repeat after me: transformers are better than state space models at copying (2402.01032)",
-    differs="The paper's transformer has two layers. This one has two layers that attend, and further layers that only "
-    "apply an MLP. It uses digits of the position, and n separators before each half. The paper's lower bound on "
-    "every model with a fixed state is not tested: the window is one such model, as a control.",
+    differs="The paper's transformer has two layers. Under hard attention this one has two layers that attend, and "
+    "further layers that only apply an MLP. The longer strings run under exact match, where up to seven layers attend. "
+    "It uses digits of the position, and n separators before each half. The paper's lower bound on every model with a "
+    "fixed state is not tested: the window is one such model, as a control.",
     scales={
         "smoke": Scale("6 s", SMOKE, judged=False),
-        "laptop": Scale("40 s", LAPTOP),
+        "laptop": Scale("30 s", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

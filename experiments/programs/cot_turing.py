@@ -129,6 +129,6 @@ EXPERIMENT = Experiment(
     "which a step does not cost more as the run grows, and holds positions as float32 integers, which take a number of "
     "bits logarithmic in the steps. So all claims are extensions. One machine is run, on a blank tape. The model for "
     "a million steps adds up the head's moves in another way, which takes one more layer for each doubling.",
-    scales={"smoke": Scale("5 s", SMOKE), "laptop": Scale("30 s", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("5 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

@@ -92,7 +92,7 @@ EXPERIMENT = Experiment(
     "tokens as bytes, so from 256 on its width grows, and its bits do not.",
     scales={
         "smoke": Scale("5 s", SMOKE, judged=False),
-        "laptop": Scale("3 min", LAPTOP),
+        "laptop": Scale("5 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -204,7 +204,7 @@ EXPERIMENT = Experiment(
     "may repeat training strings.",
     scales={
         "smoke": Scale("10 s", SMOKE, judged=False),
-        "laptop": Scale("11 min", LAPTOP),
+        "laptop": Scale("10 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

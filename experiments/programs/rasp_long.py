@@ -128,11 +128,12 @@ PAPER = dataclasses.replace(LAPTOP, longest_programs=list(PROGRAMS))
 
 EXPERIMENT = Experiment(
     name="rasp-long",
-    claim="RASP programs compile to transformers of logarithmic size that are exact on a million tokens.",
+    claim="RASP programs compile to transformers of logarithmic size that are exact on 65,536 tokens, and the four "
+    "that are run on a million are exact there too.",
     paper="Weiss, Goldberg and Yahav, Thinking like transformers (2106.06981)",
     differs="The paper defines the language, and builds no weights, so every claim here is an extension. Values are "
     "integers, attention is exact match, and the answers come from plain Python loops. The depth of prefix_sum jumps "
     "from 2 layers to a scan, so its growth is fitted from 65,536 tokens on.",
-    scales={"smoke": Scale("8 s", SMOKE), "laptop": Scale("90 s", LAPTOP), "paper": Scale("not timed", PAPER)},
+    scales={"smoke": Scale("8 s", SMOKE), "laptop": Scale("1 min", LAPTOP), "paper": Scale("not timed", PAPER)},
     run=Stages(measure, judge, draw),
 )

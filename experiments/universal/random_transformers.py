@@ -135,8 +135,8 @@ PAPER = dataclasses.replace(
 
 EXPERIMENT = Experiment(
     name="random-transformers",
-    claim="A wide transformer whose layers stay random learns addition, retrieval and balanced parentheses when only "
-    "its embeddings and read-out are trained. A narrow one does not learn all three.",
+    claim="A wide transformer whose layers stay random learns decimal addition, retrieval and balanced parentheses "
+    "when only its embeddings and read-out are trained. A narrow one does not learn all three.",
     paper="Zhong and Andreas, Algorithmic capabilities of random transformers (2410.04368)",
     differs="At laptop scale the models, the tasks and the training are far smaller than the paper's, so all claims "
     "are extensions. The parentheses have one length, and half of the unbalanced strings have equal counts and the "
@@ -146,7 +146,7 @@ EXPERIMENT = Experiment(
     "another seed. Decimal addition and parentheses get 5,000 steps, because 2,000 were too few on these seeds.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("8 min", LAPTOP),
+        "laptop": Scale("7 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

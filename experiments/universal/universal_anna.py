@@ -131,7 +131,7 @@ EXPERIMENT = Experiment(
     "hash planes. A long input has 8 times the pairs of a training example, and its other tokens are all queries.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("3 min", LAPTOP),
+        "laptop": Scale("2 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

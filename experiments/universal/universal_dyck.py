@@ -83,7 +83,7 @@ EXPERIMENT = Experiment(
     "strings that are scored are sampled like the training strings, and may repeat them.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("7 min", LAPTOP),
+        "laptop": Scale("6 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

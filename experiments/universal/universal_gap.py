@@ -61,7 +61,7 @@ def judge(run: Run[Settings], rows: list[Row]) -> None:
         claim(statement, median(machines(shape).max(0)), "<", MIN_ACCURACY, "extension")
     statement = "Median accuracy of the worse machine with two heads, after training its embeddings"
     worse = machines(settings.two_heads).min(0)
-    known = "about one seed in five stops a few points short; universal-khop judges each machine, on more seeds"
+    known = "each machine stops a few points short in about one seed in five; universal-khop has more seeds"
     claim(statement, median(worse), ">=", MIN_ACCURACY, "extension", known=known)
     statement = "Median gain of that machine over the better one with one wider head"
     gain = median(worse - machines(settings.wide_head).max(0))
@@ -94,7 +94,7 @@ EXPERIMENT = Experiment(
     "stalls too, as the figure shows. Longer training was not tried.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("6 min", LAPTOP),
+        "laptop": Scale("5 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

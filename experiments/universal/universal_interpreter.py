@@ -165,7 +165,7 @@ EXPERIMENT = Experiment(
     "sparse machine is computed, not built.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("2 min", LAPTOP),
+        "laptop": Scale("1 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

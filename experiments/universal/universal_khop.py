@@ -88,7 +88,7 @@ EXPERIMENT = Experiment(
     "strings have 23 letters.",
     scales={
         "smoke": Scale("20 s", SMOKE, judged=False),
-        "laptop": Scale("15 min", LAPTOP),
+        "laptop": Scale("13 min", LAPTOP),
         "paper": Scale("not timed", PAPER),
     },
     run=Stages(measure, judge, draw),

@@ -129,7 +129,8 @@ def test_the_report_opens_with_each_papers_statement_its_own_verdict_and_the_sca
     assert all(text in opening for text in ("Draws lie below one.", f"<b>{reproduced}</b>", ">laptop<"))
 
 
-def test_a_sentence_that_may_cover_a_failing_extension_gets_no_plain_yes(tmp_path):
-    claims = [CLAIM | {"origin": "paper", "verdict": "holds"}, CLAIM | {"origin": "extension", "verdict": "fails"}]
+@pytest.mark.parametrize("verdict", ["fails", "unclear", "not judged"])
+def test_a_sentence_that_may_cover_an_extension_which_does_not_hold_gets_no_plain_yes(tmp_path, verdict):
+    claims = [CLAIM | {"origin": "paper", "verdict": "holds"}, CLAIM | {"origin": "extension", "verdict": verdict}]
     add_result(tmp_path, "parity-learned", RECORD | {"claims": claims})
     assert "<b>in part</b>" in report(tmp_path).read_text()

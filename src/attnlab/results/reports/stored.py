@@ -20,8 +20,15 @@ BENCHMARKS = {
     for name in ("attention", "decoding", "hashes", "models", "recall", "training")
 }
 BENCHMARKS["bench-tracr"] = ("tracr_peer.py", "make bench-tracr")
-# Of a paper's several results, this one tests its main statement.
-MAIN_RESULTS = {"khop-construction", "mpc-to-anna", "parity-heads", "universal-sparse"}
+# The sentence of each is its paper's main statement, with no extension. A paper with several results needs one here.
+MAIN_RESULTS = {
+    "khop-construction",
+    "mpc-to-anna",
+    "noisy-expert",
+    "parity-heads",
+    "single-location",
+    "universal-sparse",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +90,7 @@ class StoredResult:
         """Whether the claims that come from the paper hold, in words.
 
         Extensions say nothing about the paper. But only a main result's sentence is known to leave them out, so beside
-        any other sentence, one that fails allows no plain yes.
+        any other sentence, one that does not hold allows no plain yes.
         """
         verdicts = {claim.verdict for claim in self.claims if claim.origin == "paper"}
         if self.problem or not verdicts:
@@ -91,8 +98,9 @@ class StoredResult:
         if any(claim.origin == "control" and claim.verdict == "fails" for claim in self.claims):
             return "unclear: a control fails"
         if "holds" in verdicts:
-            may_cover_a_failure = self.name not in MAIN_RESULTS and any(c.verdict == "fails" for c in self.claims)
-            return "yes" if verdicts == {"holds"} and not may_cover_a_failure else "in part"
+            if self.name not in MAIN_RESULTS:
+                verdicts |= {claim.verdict for claim in self.claims if claim.origin == "extension"}
+            return "yes" if verdicts == {"holds"} else "in part"
         if "fails" in verdicts:
             return "no"
         return "unclear" if "unclear" in verdicts else "not judged"
