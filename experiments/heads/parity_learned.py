@@ -71,7 +71,7 @@ def judge(run: Run[Settings], measured: Measurements) -> None:
     found = (accuracy[products >= bits] == 1).any(1)
     known = (
         f"training misses a solution that exists: some seed finds one at {found.sum()} of the {len(found)} sizes with "
-        "heads * degree >= n, and `constructions.parity` builds one at each"
+        "heads * degree >= n, and the construction has one at each"
     )
     if (products == bits).any():
         statement = f"Median accuracy on {bits} bits, at each seed's best size with heads * degree = n"
